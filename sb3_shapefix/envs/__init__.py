@@ -1,0 +1,1 @@
+"""The wrapper and the VecEnvs that check an env and encode its observations."""

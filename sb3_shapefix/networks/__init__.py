@@ -1,0 +1,1 @@
+"""Distributions, feature extractors and fast network passes."""

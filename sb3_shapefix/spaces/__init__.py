@@ -1,0 +1,1 @@
+"""Space trees, value checks and codecs. NumPy and Gymnasium only."""
