@@ -1,0 +1,117 @@
+"""Observations as upstream can take them: untouched where it already can, else one flat Dict of Boxes."""
+
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_shapefix.spaces.tree import Assembler, Leaf, categories, leaves
+
+
+def _upstream_takes(space: Any) -> bool:
+    """Whether upstream handles ``space`` as a leaf."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return False
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return len(space.shape) > 0
+    start, count = categories(space)
+    if isinstance(space, spaces.MultiDiscrete) and count.sum() > np.iinfo(space.nvec.dtype).max:
+        return False  # upstream adds up the sizes in that dtype
+    return not start.any() and len(space.shape) == isinstance(space, spaces.MultiDiscrete)
+
+
+def _escape(key: Hashable) -> str:
+    text = re.sub(r"[%/.:#]", lambda match: f"%{ord(match[0]):02X}", str(key))
+    return text if isinstance(key, str) else f"#{text}"
+
+
+class _LeafCodec:
+    """A Box keeps its values and dtype, a MultiBinary becomes floats, and a category becomes a one-hot vector."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        self._native = native = leaf.space
+        self._offsets = None
+        self.key = "/".join(map(_escape, leaf.path))
+        if isinstance(native, spaces.Box) and native.shape:
+            self.space = native
+            return
+        if isinstance(native, spaces.Box):
+            self.space = spaces.Box(native.low.reshape(1), native.high.reshape(1), dtype=native.dtype.type)
+        elif isinstance(native, spaces.MultiBinary):
+            self.space = spaces.Box(0, 1, native.shape or (1,), np.float32)
+        else:
+            self._start, count = categories(native)
+            self._offsets = np.cumsum(count) - count
+            self._shift = self._offsets - self._start
+            self.space = spaces.Box(0, 1, (int(count.sum()),), np.float32)
+        # The suffix makes the encoded keys differ from the native ones, which is how `predict` tells them apart.
+        self.key += ":float" if self._offsets is None else ":onehot"
+
+    def encode(self, value: Any) -> np.ndarray:
+        if self.space is self._native:
+            return value
+        lead = value.shape[: value.ndim - len(self._native.shape)]
+        if self._offsets is None:
+            return value.astype(self.space.dtype).reshape(lead + self.space.shape)
+        hot = np.zeros(lead + self.space.shape, np.float32)
+        if lead:
+            np.put_along_axis(hot, value.reshape(*lead, -1).astype(np.int64) + self._shift, 1, axis=-1)
+        elif value.ndim:
+            hot[value.ravel().astype(np.int64) + self._shift] = 1
+        else:
+            hot[int(value) + self._shift[0]] = 1
+        return hot
+
+    def decode(self, array: np.ndarray) -> Any:
+        lead = array.shape[: array.ndim - len(self.space.shape)]
+        if self._offsets is not None:
+            blocks = np.split(array, self._offsets[1:], axis=-1)
+            array = np.stack([block.argmax(axis=-1) for block in blocks], axis=-1) + self._start
+        elif self._native.dtype.kind != "f" and array.dtype.kind == "f":
+            array = np.rint(array)
+        value = array.astype(self._native.dtype).reshape(lead + self._native.shape)
+        return value[()] if isinstance(self._native, spaces.Discrete) else value
+
+
+class ObservationCodec:
+    """
+    Translates between an env's observations and those that its model sees, without loss.
+
+    >>> codec = ObservationCodec(spaces.Dict(arm=spaces.Dict(q=spaces.Box(-1, 1, (2,)), grip=spaces.Discrete(2))))
+    >>> codec.keys
+    ['arm/grip:onehot', 'arm/q']
+
+    :param native: The env's own space
+    """
+
+    def __init__(self, native: spaces.Space) -> None:
+        self.native = native
+        self.leaves = leaves(native)
+        self._assemble = Assembler(native)
+        if isinstance(native, spaces.Dict):
+            self.identity = all(isinstance(key, str | int) and _upstream_takes(part) for key, part in native.items())
+        else:
+            self.identity = _upstream_takes(native)
+        self._codecs = [] if self.identity else [_LeafCodec(leaf) for leaf in self.leaves]
+        self.keys: list[Any] = [codec.key for codec in self._codecs]
+        self.space: spaces.Space = native
+        if self.identity:
+            self.keys = [leaf.path[0] if leaf.path else None for leaf in self.leaves]
+        else:
+            self.space = spaces.Dict({codec.key: codec.space for codec in self._codecs})
+
+    def encode(self, values: Sequence[Any]) -> Any:
+        """:param values: One NumPy value per leaf, as a Reader gives them, with or without batch axes"""
+        if self.identity:
+            return self._assemble(values)
+        return {codec.key: codec.encode(value) for codec, value in zip(self._codecs, values, strict=True)}
+
+    def decode_leaf(self, index: int, array: np.ndarray) -> Any:
+        return array if self.identity else self._codecs[index].decode(array)
+
+    def decode(self, observation: Mapping[str, np.ndarray]) -> Any:
+        if self.identity:
+            return observation
+        return self._assemble([codec.decode(observation[codec.key]) for codec in self._codecs])

@@ -1,0 +1,51 @@
+"""Checks on the rest of a step: the reward and the two end flags."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from sb3_shapefix.spaces.values import FLOAT32_MAX, Misfit, as_numbers, brief, within
+
+
+# Built once: these two are tested on every step.
+_NUMBER = (float, int, np.floating, np.integer)
+_FLAG = (bool, np.bool_)
+
+
+def _one_each(value: Any, name: str, wanted: str, count: int) -> np.ndarray:
+    # A tuple is never taken for its content: it is a stray comma, or two results in one.
+    array = None if isinstance(value, tuple) else as_numbers(float(value) if isinstance(value, Real) else value)
+    if array is None or array.size != count:
+        each = "" if count == 1 else f" for each of the {count} envs"
+        raise Misfit(f"{brief(value)} as {name}, but that must be {wanted}{each}. Return just that, in no tuple.")
+    return array.reshape(count)
+
+
+def read_rewards(value: Any, count: int) -> np.ndarray:
+    """One finite float for each of ``count`` envs."""
+    array = _one_each(value, "reward", "one number", count)
+    if not within(array):
+        bad = next(reward for reward in array.tolist() if not abs(reward) <= FLOAT32_MAX)
+        raise Misfit(
+            f"a reward of {str(bad).replace('nan', 'NaN')}, but rewards must be finite in float32. "
+            "Look for a division by zero, an overflow or missing data where it is computed."
+        )
+    return array if array.dtype.kind == "f" else array.astype(np.float32)
+
+
+def read_flags(value: Any, name: str, count: int) -> np.ndarray:
+    """One bool for each of ``count`` envs."""
+    array = _one_each(value, name, "True or False", count)
+    if array.dtype.kind != "b" and not ((array == 0) | (array == 1)).all():
+        raise Misfit(f"{brief(value)} as {name}, but that must be True or False. Check the order of step's results.")
+    return array.astype(bool, copy=False)
+
+
+def read_reward(value: Any) -> float:
+    plain = isinstance(value, _NUMBER) and abs(float(value)) <= FLOAT32_MAX
+    return float(value if plain else read_rewards(value, 1)[0])
+
+
+def read_flag(value: Any, name: str) -> bool:
+    return bool(value if isinstance(value, _FLAG) else read_flags(value, name, 1)[0])

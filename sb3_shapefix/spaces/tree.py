@@ -1,0 +1,139 @@
+"""Spaces as trees: Dict and Tuple are the branches, the four fixed-size spaces are the leaves."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_shapefix.errors import UnsupportedSpaceError
+
+MAX_DEPTH = 32
+MAX_NODES = 10_000
+
+Path = tuple[Hashable, ...]
+LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class Leaf(NamedTuple):
+    path: Path
+    space: Any
+
+
+def path_name(root: str, path: Path) -> str:
+    """
+    >>> path_name("observation", ("arm", 0))
+    "observation['arm'][0]"
+    """
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+def children(space: spaces.Space) -> list[tuple[Any, spaces.Space]] | None:
+    """The keys and subspaces of a branch, or None for a leaf. Sorted, as equal Dicts can iterate differently."""
+    if isinstance(space, spaces.Dict):
+        return sorted(space.spaces.items(), key=lambda item: (str(item[0]), isinstance(item[0], str)))
+    return list(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
+
+
+def leaves(space: spaces.Space, root: str = "observation_space") -> list[Leaf]:
+    """
+    List the leaves of ``space``, in the one order that all codecs use.
+
+    :param root: What to call the space if it has to be refused
+    """
+    found = []
+    for count, node in enumerate(walk(space)):
+        if len(node.path) > MAX_DEPTH or count > MAX_NODES:
+            raise UnsupportedSpaceError(
+                f"{root} is nested over {MAX_DEPTH} levels deep or has over {MAX_NODES:,} parts. "
+                "Merge parts of one kind into a single Box or MultiDiscrete."
+            )
+        if isinstance(node.space, LEAF_TYPES):
+            found.append(node)
+        elif not isinstance(node.space, spaces.Dict | spaces.Tuple):
+            raise UnsupportedSpaceError(_explain_unsupported(root, node))
+    if not any(np.prod(leaf.space.shape) for leaf in found):
+        raise UnsupportedSpaceError(f"{root} holds no values. Give it a Box or Discrete part.")
+    return found
+
+
+def _explain_unsupported(root: str, node: Leaf) -> str:
+    if root == "action_space":
+        remedy = "Offer one of those instead, and translate it in a gymnasium.ActionWrapper."
+    else:
+        remedy = (
+            "Drop that part with gymnasium.wrappers.FilterObservation, or turn it into numbers in an "
+            "ObservationWrapper."
+        )
+    return (
+        f"{path_name(root, node.path)} is a {type(node.space).__name__}, but a network needs a fixed size: Box, "
+        f"Discrete, MultiDiscrete or MultiBinary, in any tree of Dict and Tuple. {remedy}"
+    )
+
+
+def walk(space: spaces.Space, path: Path = ()) -> Iterator[Leaf]:
+    """Yield every node, each branch before its parts."""
+    yield Leaf(path, space)
+    for key, child in children(space) or ():
+        yield from walk(child, (*path, key))
+
+
+def pick(value: Any, path: Path) -> Any:
+    for key in path:
+        value = value[key]
+    return value
+
+
+class Assembler:
+    """Nests one value per leaf as ``space`` does. Made once, it is cheap to call on every step."""
+
+    def __init__(self, space: spaces.Space, positions: Iterator[int] | None = None) -> None:
+        positions = positions or itertools.count()
+        self._named = isinstance(space, spaces.Dict)
+        self._parts: dict[Any, Callable[[Sequence[Any]], Any]] = {
+            key: itemgetter(next(positions)) if children(child) is None else Assembler(child, positions)
+            for key, child in children(space) or ()
+        }
+        self._leaf = children(space) is None
+        if isinstance(space, spaces.Dict):
+            self._parts = {key: self._parts[key] for key in space.spaces}
+
+    def __call__(self, values: Sequence[Any]) -> Any:
+        if self._leaf:
+            return values[0]
+        if self._named:
+            return {key: part(values) for key, part in self._parts.items()}
+        return tuple([part(values) for part in self._parts.values()])
+
+
+def assemble(space: spaces.Space, values: Sequence[Any]) -> Any:
+    """
+    >>> assemble(spaces.Dict({"a": spaces.Tuple([spaces.Discrete(3)]), "b": spaces.Discrete(2)}), [2, 1])
+    {'a': (2,), 'b': 1}
+    """
+    return Assembler(space)(values)
+
+
+def categories(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The first value and the number of values of each entry of a discrete leaf, both flat."""
+    if isinstance(space, spaces.MultiBinary):
+        start, count = np.zeros(space.shape), np.full(space.shape, 2)
+    else:
+        start, count = space.start, space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return np.ravel(start).astype(np.int64), np.ravel(count).astype(np.int64)
+
+
+def first_difference(root: str, expected: spaces.Space, given: spaces.Space) -> str | None:
+    """Say where two spaces part, or return None if they are equal."""
+    for (path, ours), (_, theirs) in zip(walk(expected), walk(given), strict=True):
+        if _outline(ours) != _outline(theirs):
+            return f"{path_name(root, path)} is {_outline(theirs)}, but the model was made for {_outline(ours)}"
+    return None
+
+
+def _outline(space: spaces.Space) -> Any:
+    if isinstance(space, spaces.Dict):
+        return f"a Dict with the keys {[key for key, _ in children(space) or ()]}"
+    return f"a Tuple of {len(space.spaces)}" if isinstance(space, spaces.Tuple) else space

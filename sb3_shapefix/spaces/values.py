@@ -1,0 +1,254 @@
+"""The one piece of code that holds values against their space: it repairs them, or says what is wrong."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_shapefix.spaces.tree import Leaf, Path, categories, children, leaves, path_name
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Misfit(Exception):
+    """A value does not fit. The text continues a sentence such as "MyEnv.reset() returned"."""
+
+
+def within(array: np.ndarray, limit: float = FLOAT32_MAX) -> bool:
+    """Whether no entry is NaN or larger than ``limit`` in magnitude."""
+    # For a few entries Python is several times quicker than a NumPy reduction.
+    if array.size <= 64 and math.hypot(*array.ravel().tolist()) <= limit:
+        return True
+    return float(np.abs(array).max(initial=0)) <= limit
+
+
+def brief(value: Any) -> str:
+    text = " ".join(repr(value).split())
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def as_numbers(value: Any) -> np.ndarray | None:
+    """A new array of the real numbers in ``value``, or None if it is anything else."""
+    try:
+        array = np.array(value)
+        if array.dtype.kind == "O":
+            array = np.array(array.tolist())
+    except (ValueError, TypeError):
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def is_reset_pair(value: Any, space: spaces.Space) -> bool:
+    """Whether ``value`` is ``(observation, info)``. A Tuple observation that ends in a Dict is not."""
+    if not (isinstance(value, tuple | list) and len(value) == 2):
+        return False
+    if not (value[1] is None or isinstance(value[1], Mapping | str)):
+        return False
+    if isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict):
+        return is_reset_pair(value[0], space[0])
+    return isinstance(value[1], Mapping) or np.isscalar(value[0]) == isinstance(space, spaces.Discrete)
+
+
+def _only_reshaped(given: tuple[int, ...], declared: tuple[int, ...]) -> bool:
+    """One shape is the other made flat, or with axes of length 1. Nothing else has a single reading."""
+    long_given, long_declared = ([n for n in shape if n != 1] for shape in (given, declared))
+    flat = len(given) == 1 or len(declared) == 1
+    return long_given == long_declared or (flat and math.prod(given) == math.prod(declared))
+
+
+class LeafReader:
+    """Turns what came for one leaf into a new array of the leaf's shape and dtype."""
+
+    def __init__(self, leaf: Leaf, verb: str, fractions: bool, image: bool) -> None:
+        space = leaf.space
+        self.name = path_name("observation", leaf.path)
+        self.shape: tuple[int, ...] = space.shape
+        self.repairs: set[tuple[str, Any]] = set()
+        self._declared = path_name("observation_space", leaf.path)
+        self._verb, self._image, self._dtype = verb, image, np.dtype(space.dtype)
+        self._fractions = fractions and isinstance(space, spaces.Box) and not image
+        self._limit = min(float(np.finfo(self._dtype).max), FLOAT32_MAX) if self._dtype.kind == "f" else None
+        self._range = self._choices = None
+        if not isinstance(space, spaces.Box):
+            start, count = categories(space)
+            self._range = start.reshape(self.shape), (start + count - 1).reshape(self.shape)
+        if isinstance(space, spaces.Discrete):
+            self._choices = range(int(space.start), int(space.start) + int(space.n))
+
+    def read(self, value: Any, lead: tuple[int, ...] = ()) -> Any:
+        """:param lead: The batch axes in front of the leaf's own"""
+        if type(value) is np.ndarray and value.dtype.kind in "biuf":
+            array = value.copy("K")
+        elif self._choices and not lead and isinstance(value, int | np.integer) and int(value) in self._choices:
+            return self._dtype.type(value)
+        else:
+            array = self.numbers(value)
+        if array.shape != lead + self.shape:
+            array = self._reshape(array, lead)
+        if self._limit is None:
+            return self._as_integers(array)
+        if not within(array, self._limit):
+            raise self._not_finite(array, self._limit)
+        if array.dtype != self._dtype:
+            self.repairs.add(("converted from", array.dtype))
+            return array.astype(self._dtype)
+        return array
+
+    def numbers(self, value: Any) -> np.ndarray:
+        array = as_numbers(value)
+        if array is None:
+            raise Misfit(
+                f"{brief(value)} as {self.name}, but {self._declared} holds numbers of shape {self.shape}. "
+                f"{self._verb} an array of that shape."
+            )
+        if not isinstance(value, np.ndarray | np.generic):
+            self.repairs.add(("converted from", type(value).__name__))
+        return array
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Whether one observation of this shape can be read."""
+        return _only_reshaped(shape, self.shape) or self._channels_last(shape)
+
+    def _channels_last(self, shape: tuple[int, ...]) -> bool:
+        return self._image and shape == (*self.shape[1:], self.shape[0])
+
+    def _reshape(self, array: np.ndarray, lead: tuple[int, ...]) -> np.ndarray:
+        given = array.shape[len(lead) :]
+        if array.shape[: len(lead)] != lead:
+            raise Misfit(
+                f"{self.name} with shape {array.shape}, but a batch of {lead[0]} from {self._declared} has shape "
+                f"{lead + self.shape}. {self._verb} one row per env in every part."
+            )
+        if self._channels_last(given):
+            return np.moveaxis(array, -1, -3)
+        if not _only_reshaped(given, self.shape):
+            size = math.prod(self.shape)
+            fix = "Put its axes in that order" if math.prod(given) == size else f"{self._verb} {size} values"
+            raise Misfit(
+                f"{self.name} with shape {given}, but {self._declared} has shape {self.shape}. "
+                f"{fix}, or declare shape={given}."
+            )
+        self.repairs.add(("reshaped from", given))
+        return array.reshape(lead + self.shape)
+
+    def _as_integers(self, array: np.ndarray) -> Any:
+        if array.dtype.kind == "f":
+            if not within(array):
+                raise self._not_finite(array, FLOAT32_MAX)
+            if self._fractions:
+                return array
+        if self._range is not None:
+            first, last = self._range
+            outside = (array < first) | (array > last)
+            if outside.any():
+                low, high = (np.broadcast_to(end, array.shape)[outside][0] for end in self._range)
+                raise self._at(array, outside, f"allows {low} to {high}. {self._verb} one of those, or widen the space")
+        if array.dtype != self._dtype:
+            with np.errstate(invalid="ignore"):
+                cast = array.astype(self._dtype)
+            if (cast != array).any():
+                remedy = f"{self._verb} whole numbers in its range, or declare a Box with dtype=np.float32"
+                raise self._at(array, cast != array, f"has dtype {self._dtype}, which cannot hold that. {remedy}")
+            self.repairs.add(("converted from", array.dtype))
+            array = cast
+        return array[()] if self._choices else array
+
+    def _not_finite(self, array: np.ndarray, limit: float) -> Misfit:
+        bad = ~(np.abs(array.astype(np.float64)) <= limit)
+        remedy = "Look for a division by zero, an overflow or missing data where that value is made"
+        return self._at(array, bad, f"holds finite numbers up to {limit:.3g}. {remedy}")
+
+    def _at(self, array: np.ndarray, bad: np.ndarray, rule: str) -> Misfit:
+        index = tuple(np.argwhere(bad)[0].tolist())
+        value = str(array[index]).replace("nan", "NaN")
+        where = f" at index {list(index)}" if index else ""
+        return Misfit(f"{self.name} with {value}{where}, but {self._declared} {rule}.")
+
+
+class Reader:
+    """
+    Reads observations of ``space`` into one new array per leaf, or raises :class:`Misfit`.
+
+    :param verb: How a remedy addresses the source, ``Return`` or ``Pass``
+    :param fractions: Let integer Boxes hold floats, as they do above a VecNormalize
+    :param is_image: Picks the channel-first leaves that may also come channel-last
+    """
+
+    def __init__(
+        self,
+        space: spaces.Space,
+        verb: str = "Return",
+        fractions: bool = False,
+        is_image: Callable[[Any], bool] = lambda space: False,
+    ) -> None:
+        self.leaves = [LeafReader(leaf, verb, fractions, is_image(leaf.space)) for leaf in leaves(space)]
+        self._verb = verb
+        self._plan = self._outline(space, ())
+
+    def _outline(self, space: spaces.Space, path: Path) -> Any:
+        parts = children(space)
+        if parts is None:
+            return None
+        return isinstance(space, spaces.Dict), path, {key: self._outline(part, (*path, key)) for key, part in parts}
+
+    def read(self, value: Any, lead: tuple[int, ...] = ()) -> list[Any]:
+        """:param lead: ``(n,)`` for a batch of n"""
+        if self._plan is None:
+            return [self.leaves[0].read(value, lead)]
+        parts = self._split(value, self._plan, [])
+        return [leaf.read(part, lead) for leaf, part in zip(self.leaves, parts, strict=True)]
+
+    def read_one_or_batch(self, value: Any) -> tuple[list[Any], tuple[int, ...]]:
+        """Also return the batch axes: ``()`` for one observation, ``(n,)`` for n."""
+        parts = [value] if self._plan is None else self._split(value, self._plan, [])
+        pairs = [
+            (leaf, part if type(part) is np.ndarray else leaf.numbers(part))
+            for leaf, part in zip(self.leaves, parts, strict=True)
+        ]
+        lead = self._batch_axes(pairs)
+        return [leaf.read(array, lead) for leaf, array in pairs], lead
+
+    @staticmethod
+    def _batch_axes(pairs: list[tuple[LeafReader, np.ndarray]]) -> tuple[int, ...]:
+        # A leaf that has its exact shape decides. Only then do shapes that need a repair get a say.
+        lead = None
+        for leaf, array in pairs:
+            if array.shape == leaf.shape:
+                return ()
+            if lead is None and array.shape[1:] == leaf.shape:
+                lead = array.shape[:1]
+        if lead is not None:
+            return lead
+        leaf, array = pairs[0]
+        with_axis = array.ndim > len(leaf.shape) and leaf.fits(array.shape[1:])
+        return array.shape[:1] if with_axis or (not leaf.fits(array.shape) and leaf.fits(array.shape[1:])) else ()
+
+    def _split(self, value: Any, plan: Any, found: list[Any]) -> list[Any]:
+        named, path, parts = plan
+        if named:
+            fits = (type(value) is dict or isinstance(value, Mapping)) and parts.keys() <= value.keys()
+        else:
+            sized = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+            fits = sized and len(value) == len(parts)
+        if not fits:
+            raise self._wrong_branch(value, named, path, list(parts))
+        for key, part in parts.items():
+            if part is None:
+                found.append(value[key])
+            else:
+                self._split(value[key], part, found)
+        return found
+
+    def _wrong_branch(self, value: Any, named: bool, path: Path, keys: list[Any]) -> Misfit:
+        name, declared = path_name("observation", path), path_name("observation_space", path)
+        if named and isinstance(value, Mapping):
+            missing = next(key for key in keys if key not in value)
+            return Misfit(
+                f"{name} with the keys {brief(list(value))}, so {name}[{missing!r}] is missing, but {declared} "
+                "declares it. Add that key, or take it out of the space."
+            )
+        wanted = f"dict with the keys {brief(keys)}" if named else f"tuple of {len(keys)} values"
+        kind = "Dict" if named else "Tuple"
+        return Misfit(f"{brief(value)} as {name}, but {declared} is a {kind}. {self._verb} a {wanted}.")
