@@ -1,0 +1,120 @@
+"""The calling convention of an env: what ``reset`` and ``step`` take, and how many values they return."""
+
+import inspect
+import itertools
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3.common.monitor import Monitor
+
+from sb3_shapefix.errors import EnvContractError
+from sb3_shapefix.spaces.scalars import read_flag, read_reward
+from sb3_shapefix.spaces.values import Misfit, brief, is_reset_pair
+
+_STEP_RESULT = "(observation, reward, terminated, truncated, info)"
+
+
+def _reset_keywords(env: gym.Env) -> set[str]:
+    parameters = inspect.signature(env.reset).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name for name in ("seed", "options") if takes_any or name in parameters}
+
+
+class GymnasiumApi(gym.Wrapper):
+    """
+    Speaks Gymnasium's API for an env that may speak old gym's, and checks rewards and end flags.
+
+    Attributes are read from and written to the env below, so code that holds this wrapper does not notice it.
+    """
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self._unknown_keywords = {"seed", "options"} - _reset_keywords(env)
+        self._step_numbers = itertools.count(1)
+        self.api_repairs: set[str] = set()
+        self._own_attributes = frozenset(vars(self))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "env" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_own_attributes" in vars(self) and name not in self._own_attributes:
+            setattr(self.env, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        return self.env.spec
+
+    def _observation(self, observation: Any) -> Any:
+        return observation
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        self._step_numbers = itertools.count(1)
+        if self._unknown_keywords:
+            kwargs = self._without_unknown(kwargs)
+        result: Any = self.env.reset(**kwargs)
+        if not is_reset_pair(result, self.env.observation_space):
+            self.api_repairs.add("reset() returns no info: an empty one is added")
+            result = result, {}
+        try:
+            return self._observation(result[0]), result[1] or {}
+        except Misfit as misfit:
+            raise self._error("reset()", misfit) from None
+
+    def _without_unknown(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        if "seed" in self._unknown_keywords and kwargs.get("seed") is not None:
+            self.api_repairs.add("reset() takes no seed: np_random is seeded, and seed() is called if there is one")
+            gym.Env.reset(self.unwrapped, seed=kwargs["seed"])
+            if callable(seed := getattr(self.unwrapped, "seed", None)):
+                seed(kwargs["seed"])
+        # Options that were given are passed on, so that Python names them and they are not silently lost.
+        unused = {"seed"} if kwargs.get("options") else {"seed", "options"}
+        return {name: value for name, value in kwargs.items() if name not in unused & self._unknown_keywords}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        number = next(self._step_numbers)
+        result: Any = self.env.step(action)
+        try:
+            if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
+                result = self._five_values(result)
+            observation, reward, terminated, truncated, info = result
+            return (
+                self._observation(observation),
+                read_reward(reward),
+                read_flag(terminated, "terminated"),
+                read_flag(truncated, "truncated"),
+                info,
+            )
+        except Misfit as misfit:
+            raise self._error("step()", misfit, f" This was step {number} of the episode.") from None
+
+    def _five_values(self, result: Any) -> tuple[Any, ...]:
+        if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+            raise Misfit(f"{brief(result)}, but five values are needed. Return {_STEP_RESULT}.")
+        *values, info = result
+        info = {} if info is None else info
+        if not isinstance(info, dict):
+            raise Misfit(f"{brief(info)} as info, but that must be a dict. Return {_STEP_RESULT}.")
+        if len(values) == 3:
+            self.api_repairs.add("step() returns four values: done and TimeLimit.truncated are read as in old gym")
+            done, out_of_time = read_flag(values.pop(), "done"), bool(info.get("TimeLimit.truncated"))
+            values += [done and not out_of_time, done and out_of_time]
+        return *values, info
+
+    def _error(self, call: str, misfit: Misfit, when: str = "") -> EnvContractError:
+        changed = self.env.observation_space is not self.unwrapped.observation_space
+        through = ", through its wrappers," if changed else ""
+        return EnvContractError(f"{type(self.unwrapped).__name__}.{call}{through} returned {misfit}{when}")
+
+
+def shield_wrappers(env: gym.Env) -> None:
+    """Put a :class:`GymnasiumApi` below those wrappers of ``env`` that would trip over a mistake before we see it."""
+    while isinstance(env, gym.Wrapper) and not isinstance(env.env, GymnasiumApi):
+        inner = env.env
+        if isinstance(env, Monitor) or "seed" not in _reset_keywords(inner):
+            env.env = GymnasiumApi(inner)
+        env = inner

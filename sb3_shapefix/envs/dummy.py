@@ -1,0 +1,63 @@
+"""Upstream's DummyVecEnv, with an AdaptEnv on each env and without its deep copies."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common import vec_env
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
+
+from sb3_shapefix.envs.adapt import adapt, single_env
+
+_IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
+
+
+class DummyVecEnv(vec_env.DummyVecEnv):
+    """
+    Run envs one after another in this process. Any fixed-size space is taken, and every step is checked.
+
+    :param env_fns: Functions that each return a new env
+    """
+
+    def __init__(self, env_fns: list[Callable[[], gym.Env]]) -> None:
+        envs = [single_env(make()) for make in env_fns]
+        super().__init__([partial(adapt, env) for env in envs])
+        # `envs` holds what the caller made, as it does upstream.
+        self._adapted, self._adapted_from, self.envs = self.envs, list(envs), envs
+
+    def _adapted_envs(self) -> list[gym.Env]:
+        if self._adapted_from != self.envs:  # the caller has replaced one
+            self._adapted, self._adapted_from = [adapt(env) for env in self.envs], list(self.envs)
+        return self._adapted
+
+    def reset(self) -> VecEnvObs:
+        envs, self.envs = self.envs, self._adapted_envs()
+        try:
+            return super().reset()
+        finally:
+            self.envs = envs
+
+    def step_wait(self) -> VecEnvStepReturn:
+        for index, env in enumerate(self._adapted_envs()):
+            observation, reward, terminated, truncated, live_info = env.step(self.actions[index])
+            info = {key: value if type(value) in _IMMUTABLE else deepcopy(value) for key, value in live_info.items()}
+            info["TimeLimit.truncated"] = truncated and not terminated
+            if done := terminated or truncated:
+                info["terminal_observation"] = observation
+                observation, self.reset_infos[index] = env.reset()
+            self.buf_rews[index], self.buf_dones[index], self.buf_infos[index] = reward, done, info
+            self._save_obs(index, observation)
+        # The infos are copied once more, so that `buf_infos` keeps its values when a wrapper above edits them.
+        return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), [*map(dict.copy, self.buf_infos)]
+
+    def _obs_from_buf(self) -> Any:
+        if None in self.buf_obs:
+            return self.buf_obs[None].copy()  # type: ignore[index]
+        return type(self.buf_obs)((key, batch.copy()) for key, batch in self.buf_obs.items())
+
+    def _get_target_envs(self, indices: VecEnvIndices) -> list[gym.Env]:
+        envs = self._adapted_envs() if "_adapted" in vars(self) else self.envs
+        return [envs[index] for index in self._get_indices(indices)]

@@ -1,0 +1,118 @@
+"""Upstream's SubprocVecEnv, with an AdaptEnv on each env and errors that reach the caller."""
+
+import multiprocessing
+import pickle
+import traceback
+from collections.abc import Callable
+from functools import cache
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import cloudpickle
+import gymnasium as gym
+from stable_baselines3.common import vec_env
+from stable_baselines3.common.vec_env.subproc_vec_env import _worker
+
+from sb3_shapefix.envs.adapt import adapt
+
+
+class WorkerTraceback(Exception):
+    """Where in the worker process the error below was raised."""
+
+
+class _Failure:
+    """A worker's reply in place of the one that an exception prevented."""
+
+    def __init__(self, error: Exception) -> None:
+        self._trace = traceback.format_exc()
+        try:
+            self._error = cloudpickle.dumps(error)
+            pickle.loads(self._error)
+        except Exception:  # not every exception survives pickling, but its message must
+            self._error = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
+
+    def throw(self) -> NoReturn:
+        raise pickle.loads(self._error) from WorkerTraceback(f"\n{self._trace}")
+
+
+def _serve(remote: Connection, parent_remote: Connection, env_fn: vec_env.CloudpickleWrapper) -> None:
+    """Run upstream's worker loop. After an exception, report it and go on with the same env."""
+    make = cache(lambda: adapt(env_fn.var()))
+    while True:
+        try:
+            return _worker(remote, parent_remote, vec_env.CloudpickleWrapper(make))
+        except Exception as error:
+            failure = _Failure(error)
+        if not make.cache_info().currsize:  # there is no env: answer the first request, and end
+            remote.recv()
+            return remote.send(failure)
+        remote.send(failure)
+
+
+class _Line:
+    """The caller's end of a pipe. It raises failures, and drops replies that an exception left unread."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._unread = False
+        self.poll, self.close, self.fileno = connection.poll, connection.close, connection.fileno
+
+    @property
+    def closed(self) -> bool:
+        return self._connection.closed
+
+    def send(self, request: Any) -> None:
+        if self._unread:
+            self._unread = False
+            self._connection.recv()
+        self._connection.send(request)
+        self._unread = True
+
+    def recv(self) -> Any:
+        reply = self._connection.recv()
+        self._unread = False
+        if isinstance(reply, _Failure):
+            reply.throw()
+        return reply
+
+
+class SubprocVecEnv(vec_env.SubprocVecEnv):
+    """
+    Run each env in its own process. Any fixed-size space is taken, and every step is checked.
+
+    An exception in an env is raised here, with the worker's traceback as its cause.
+
+    :param env_fns: Functions that each return a new env
+    :param start_method: As for ``multiprocessing``; by default ``forkserver`` where there is one, else ``spawn``
+    """
+
+    def __init__(self, env_fns: list[Callable[[], gym.Env]], start_method: str | None = None) -> None:
+        # Upstream's constructor is not called, because it offers no way to run anything around its worker loop.
+        default = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+        context: Any = multiprocessing.get_context(start_method or default)
+        self.waiting = self.closed = False
+        self.processes = []
+        lines = []
+        for env_fn in env_fns:
+            ours, theirs = context.Pipe()
+            worker = context.Process(
+                target=_serve, args=(theirs, ours, vec_env.CloudpickleWrapper(env_fn)), daemon=True
+            )
+            worker.start()
+            theirs.close()
+            self.processes.append(worker)
+            lines.append(_Line(ours))
+        self.remotes = tuple(lines)
+        try:
+            for line in lines:
+                line.send(("get_spaces", None))
+            replies = [line.recv() for line in lines]  # from all, as any of them may have failed to start
+            vec_env.VecEnv.__init__(self, len(lines), *replies[0])
+        except BaseException:
+            for worker in self.processes:
+                worker.terminate()
+            raise
+
+    def close(self) -> None:
+        self.waiting = False  # each line drops its own unread reply
+        super().close()

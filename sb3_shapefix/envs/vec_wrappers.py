@@ -1,0 +1,131 @@
+"""The two layers above a VecEnv: one checks and encodes what comes up, one decodes the actions that go down."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, is_vecenv_wrapped, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
+
+from sb3_shapefix.envs.dummy import DummyVecEnv
+from sb3_shapefix.envs.subproc import SubprocVecEnv
+from sb3_shapefix.errors import DivergenceError, EnvContractError, UnsupportedSpaceError
+from sb3_shapefix.spaces.actions import ActionCodec
+from sb3_shapefix.spaces.masks import MaskReader
+from sb3_shapefix.spaces.observations import ObservationCodec
+from sb3_shapefix.spaces.scalars import read_flags, read_rewards
+from sb3_shapefix.spaces.values import Misfit, Reader, within
+
+
+class AdaptVecEnv(VecEnvWrapper):
+    """What AdaptEnv does, as far as it can be done from above a VecEnv that is not ours."""
+
+    def __init__(self, venv: VecEnv) -> None:
+        self._codec = ObservationCodec(venv.observation_space)
+        normalized = is_vecenv_wrapped(venv, VecNormalize)
+        if normalized and not self._codec.identity:
+            raise UnsupportedSpaceError(
+                f"Observations from {venv.observation_space} must be encoded below VecNormalize, but this VecEnv "
+                "does not do that. Build it with sb3_shapefix.make_vec_env, or wrap each env in AdaptEnv."
+            )
+        super().__init__(venv, observation_space=self._codec.space)
+        self._reader = Reader(venv.observation_space, fractions=normalized)
+        self._mask_reader: MaskReader | None = None
+        self._steps = 0
+
+    def read_reset(self, observations: Any) -> VecEnvObs:
+        try:
+            return self._codec.encode(self._reader.read(observations, (self.num_envs,)))
+        except Misfit as misfit:
+            raise EnvContractError(f"{type(self.venv).__name__}.reset() returned {misfit}") from None
+
+    def reset(self) -> VecEnvObs:
+        return self.read_reset(self.venv.reset())
+
+    def step(self, actions: np.ndarray) -> VecEnvStepReturn:
+        return self._read_step(*self.venv.step(actions))
+
+    def step_wait(self) -> VecEnvStepReturn:
+        return self._read_step(*self.venv.step_wait())
+
+    def _read_step(self, observations: Any, rewards: Any, dones: Any, infos: Any) -> VecEnvStepReturn:
+        self._steps += 1
+        count, encode, read = self.num_envs, self._codec.encode, self._reader.read
+        try:
+            observations = encode(read(observations, (count,)))
+            rewards, dones = read_rewards(rewards, count), read_flags(dones, "done", count)
+            for info, done in zip(infos, dones.tolist(), strict=True):
+                if done and info.get("terminal_observation") is not None:
+                    info["terminal_observation"] = encode(read(info["terminal_observation"]))
+        except Misfit as misfit:
+            source = type(self.venv).__name__
+            raise EnvContractError(f"{source}.step() returned {misfit} This was its step {self._steps}.") from None
+        return observations, rewards, dones, infos
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        results = self.venv.env_method(method_name, *args, indices=indices, **kwargs)
+        if method_name != "action_masks":
+            return results
+        self._mask_reader = reader = self._mask_reader or MaskReader(self.action_space)
+        try:
+            return [reader.read(mask)[0] for mask in results]
+        except Misfit as misfit:
+            raise EnvContractError(f"action_masks() returned {misfit}") from None
+
+
+def checked(venv: VecEnv) -> VecEnv:
+    """``venv``, or a layer above it, such that all that comes out has been checked."""
+    return venv if isinstance(venv, DummyVecEnv | SubprocVecEnv | AdaptVecEnv) else AdaptVecEnv(venv)
+
+
+def native_observation_space(venv: VecEnv) -> spaces.Space | None:
+    """The env's own observation space if it is encoded somewhere in or below ``venv``, else None."""
+    layer = unwrap_vec_wrapper(venv, AdaptVecEnv)
+    if layer is not None and layer.observation_space is not layer.venv.observation_space:
+        return layer.venv.observation_space
+    if not (isinstance(venv.observation_space, spaces.Dict) and venv.has_attr("native_observation_space")):
+        return None
+    native = venv.get_attr("native_observation_space", 0)[0]
+    return native if isinstance(native, spaces.Space) and not ObservationCodec(native).identity else None
+
+
+class RolloutView(VecEnvWrapper):
+    """
+    The env as a policy sees it. Only training holds one, so every other env takes native actions.
+
+    :param venv: The env, which all attributes are read from and written to
+    :param actions: Decodes the policy's actions
+    """
+
+    def __init__(self, venv: VecEnv, actions: ActionCodec) -> None:
+        source = checked(venv)
+        own = {"num_envs": venv.num_envs, "observation_space": venv.observation_space, "action_space": actions.space}
+        vars(self).update(own, venv=venv, action_codec=actions, checked_env=source, env_method=source.env_method)
+
+    def __getattr__(self, name: str) -> Any:
+        if "venv" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.venv, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.venv, name, value)
+
+    def reset(self) -> VecEnvObs:
+        return self.checked_env.reset()
+
+    def _decode(self, actions: np.ndarray) -> np.ndarray:
+        if self.action_codec.continuous and not within(actions, np.inf):
+            raise DivergenceError(
+                "The policy gave NaN as an action, which was not sent to the env. Its weights or the action noise "
+                "have diverged: go back to a checkpoint, with a lower learning_rate or normalised observations."
+            )
+        return self.action_codec.decode(actions, self.num_envs)
+
+    def step(self, actions: np.ndarray) -> VecEnvStepReturn:
+        return self.checked_env.step(self._decode(actions))
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self.checked_env.step_async(self._decode(actions))
+
+    def step_wait(self) -> VecEnvStepReturn:
+        return self.checked_env.step_wait()
