@@ -1,0 +1,123 @@
+"""Feature extractors for the inputs on which upstream's crash."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_image_space
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
+from torch import nn
+
+# The smallest side that survives the three convolutions of NatureCNN.
+_NATURE_MIN_SIDE = 36
+
+
+def _nature_takes(space: spaces.Space, normalized_image: bool) -> bool:
+    return is_image_space(space, normalized_image=normalized_image) and min(space.shape[1:]) >= _NATURE_MIN_SIDE  # type: ignore[index]
+
+
+def _along(side: int) -> tuple[int, int, int, int]:
+    """Kernel, stride, padding and output length of one convolution along an axis of this length."""
+    kernel, stride = (7, 4) if side > 48 else (3, 2) if side > 8 else (3, 1) if side > 1 else (1, 1)
+    return kernel, stride, kernel // 2, math.ceil(side / stride)
+
+
+class FittedCNN(BaseFeaturesExtractor):
+    """
+    Three padded convolutions whose strides follow the input, for an array of any rank and size.
+
+    The last two axes are height and width, unless the last is the shortest of three and can be colours. All other
+    axes, such as stacked frames, become channels.
+
+    :param features_dim: The size of the output
+    :param normalized_image: Whether bytes should be left as they are, and not divided by 255
+    """
+
+    def __init__(self, observation_space: spaces.Box, features_dim: int = 512, normalized_image: bool = False) -> None:
+        super().__init__(observation_space, features_dim)
+        shape = observation_space.shape
+        image = is_image_space(observation_space)
+        # Upstream has already scaled what it takes for an image, and put its channels first.
+        self._channels_last = not image and len(shape) >= 3 and shape[-1] < min(shape[-3:-1])
+        pixels = observation_space.dtype == np.uint8 and observation_space.high.max() == 255
+        self._scale = 1 / 255 if pixels and not image and not normalized_image else 1.0
+        sides = list(shape[-3:-1] if self._channels_last else (1, *shape)[-2:])
+        channels = math.prod(shape) // math.prod(sides)
+        self._input_shape = (channels, *sides)
+        layers: list[nn.Module] = []
+        for width in (32, 64, 64):
+            kernel, stride, padding, out_sides = zip(*map(_along, sides), strict=True)
+            layers += [nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU()]
+            channels, sides = width, list(out_sides)
+        self.cnn = nn.Sequential(*layers, nn.Flatten())
+        self.linear = nn.Sequential(nn.Linear(channels * math.prod(sides), features_dim), nn.ReLU())
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        if self._channels_last:
+            observations = observations.movedim(-1, -3)
+        return self.linear(self.cnn(observations.reshape(-1, *self._input_shape) * self._scale))
+
+
+class FittedFlattenExtractor(FlattenExtractor):
+    """Its size is a Python int for a MultiDiscrete too, as ``nn.LSTM`` demands."""
+
+    def __init__(self, observation_space: spaces.Space) -> None:
+        super().__init__(observation_space)
+        self._features_dim = int(self._features_dim)
+
+
+class FittedCombinedExtractor(BaseFeaturesExtractor):
+    """
+    CombinedExtractor for any key and any size of image.
+
+    :param cnn_output_dim: The number of features from each image
+    :param normalized_image: Whether every array of rank 3 is an image that needs no scaling
+    """
+
+    def __init__(
+        self, observation_space: spaces.Dict, cnn_output_dim: int = 256, normalized_image: bool = False
+    ) -> None:
+        super().__init__(observation_space, features_dim=1)
+        self.keys = list(observation_space.spaces)
+        self.extractors = nn.ModuleList()
+        self._features_dim = 0
+        part: Any
+        for part in observation_space.spaces.values():
+            if is_image_space(part, normalized_image=normalized_image):
+                cnn = NatureCNN if _nature_takes(part, normalized_image) else FittedCNN
+                self.extractors.append(cnn(part, cnn_output_dim, normalized_image))
+                self._features_dim += cnn_output_dim
+            else:
+                self.extractors.append(nn.Flatten())
+                self._features_dim += int(get_flattened_obs_dim(part))
+
+    def forward(self, observations: Mapping[Any, th.Tensor]) -> th.Tensor:
+        return th.cat([extract(observations[key]) for key, extract in zip(self.keys, self.extractors, strict=True)], 1)
+
+
+def _combined_takes(space: spaces.Dict, normalized_image: bool, recurrent: bool) -> bool:
+    taken = nn.ModuleDict()
+    return all(
+        isinstance(key, str)
+        and key
+        and "." not in key
+        and not hasattr(taken, key)
+        and (not is_image_space(part, normalized_image=normalized_image) or _nature_takes(part, normalized_image))
+        and not (recurrent and isinstance(part, spaces.MultiDiscrete))
+        for key, part in space.spaces.items()
+    )
+
+
+def fitting_extractor(asked: type, space: spaces.Space, normalized_image: bool, recurrent: bool) -> type:
+    """The extractor class that was asked for, unless it is one of upstream's and would crash on ``space``."""
+    if asked not in (FlattenExtractor, NatureCNN, CombinedExtractor):
+        return asked
+    if isinstance(space, spaces.Dict):
+        return CombinedExtractor if _combined_takes(space, normalized_image, recurrent) else FittedCombinedExtractor
+    wants_cnn = asked is NatureCNN or (asked is CombinedExtractor and is_image_space(space))
+    if wants_cnn and isinstance(space, spaces.Box):
+        return NatureCNN if _nature_takes(space, normalized_image) else FittedCNN
+    return FittedFlattenExtractor if recurrent and isinstance(space, spaces.MultiDiscrete) else FlattenExtractor

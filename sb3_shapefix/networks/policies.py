@@ -1,0 +1,60 @@
+"""Building any policy class, upstream's or a user's, with the extractor and the action head that its spaces need."""
+
+from functools import cache, partial
+from typing import Any
+
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, NatureCNN
+
+from sb3_shapefix.errors import UnsupportedSpaceError
+from sb3_shapefix.networks.extractors import FittedCNN, FittedCombinedExtractor, fitting_extractor
+from sb3_shapefix.networks.mixed import MixedDistribution
+from sb3_shapefix.spaces.actions import MixedBox
+
+_WITH_CNN = (NatureCNN, CombinedExtractor, FittedCNN, FittedCombinedExtractor)
+
+
+@cache
+def fitted(policy_class: Any) -> Any:
+    """Subclass a policy in the two places where it makes parts for its spaces. Nothing changes after ``__init__``."""
+
+    class Fitted(policy_class):
+        def make_features_extractor(self) -> BaseFeaturesExtractor:
+            asked, options = self.features_extractor_class, self.features_extractor_kwargs  # type: ignore[has-type]
+            normalized = options.get("normalized_image", False)
+            recurrent = isinstance(self, RecurrentActorCriticPolicy)
+            chosen = fitting_extractor(asked, self.observation_space, normalized, recurrent)
+            if chosen not in _WITH_CNN and asked in _WITH_CNN:
+                self.features_extractor_kwargs = {}
+            self.features_extractor_class = chosen
+            return super().make_features_extractor()
+
+        def _build(self, *args: Any, **kwargs: Any) -> None:
+            if isinstance(self.action_space, MixedBox):
+                if self.use_sde:
+                    raise UnsupportedSpaceError(
+                        "gSDE explores continuous actions only, but action_space has discrete parts too. "
+                        "Leave use_sde=False."
+                    )
+                self.action_dist = MixedDistribution(self.action_space.n_continuous, self.action_space.nvec.tolist())
+            super()._build(*args, **kwargs)
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return _blank, (policy_class,), vars(self)
+
+    Fitted.__name__ = Fitted.__qualname__ = policy_class.__name__
+    return Fitted
+
+
+def _blank(policy_class: Any) -> Any:
+    return object.__new__(fitted(policy_class))
+
+
+def finish(policy: BasePolicy, policy_class: type[BasePolicy], policy_kwargs: dict[str, Any]) -> None:
+    """Turn a policy made from :func:`fitted` into a plain one, and let ``policy.save`` record all its arguments."""
+    # With mixed actions the subclass stays, so that `policy.load` can build the same head again.
+    if not isinstance(policy.action_space, MixedBox):
+        policy.__class__ = policy_class
+    arguments = {**policy_kwargs, **policy._get_constructor_parameters()}
+    policy._get_constructor_parameters = partial(dict, arguments)  # type: ignore[method-assign]
