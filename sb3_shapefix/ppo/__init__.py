@@ -1,1 +1,1 @@
-"""One training loop for PPO and RecurrentPPO."""
+"""One rollout loop, one objective and one update loop, for PPO and RecurrentPPO alike."""

@@ -1,0 +1,110 @@
+"""Fully connected layers in NumPy, forward and back, on the memory of torch's parameters."""
+
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch as th
+from torch import nn
+
+# NumPy's BLAS starts threads of its own a little above this many multiply-adds. They would fight torch's
+# for the cores and ignore `torch.set_num_threads`, so larger products go to torch.
+_ONE_THREAD = 400_000
+
+# A 0-d array costs a ufunc less than a Python number does.
+ZERO, ONE = np.zeros((), np.float32), np.ones((), np.float32)
+
+
+def matmul(left: np.ndarray, right: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """Multiply two float32 matrices, with whichever of NumPy and torch suits their size."""
+    if len(left) * right.size < _ONE_THREAD:
+        return left.dot(right, out)
+    if out is None:
+        out = np.empty((len(left), right.shape[1]), np.float32)
+    th.mm(th.from_numpy(left), th.from_numpy(right), out=th.from_numpy(out))
+    return out
+
+
+@lru_cache(maxsize=16)
+def _ones(size: int) -> np.ndarray:
+    return np.ones(size, np.float32)
+
+
+def sum_rows(matrix: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """``matrix.sum(axis=0)``, three times as fast on a small matrix."""
+    if matrix.size < _ONE_THREAD:
+        return _ones(len(matrix)).dot(matrix, out)
+    return matrix.sum(axis=0, out=out)
+
+
+class Weight:
+    """A parameter and its gradient, as arrays that share their memory."""
+
+    def __init__(self, parameter: th.Tensor) -> None:
+        self.parameter = parameter
+        self.data = parameter.detach().numpy()
+
+    @cached_property
+    def grad(self) -> np.ndarray:
+        assert self.parameter.grad is not None
+        return self.parameter.grad.numpy()
+
+
+class Activation(NamedTuple):
+    """An activation that works in place, and its slope as a function of its output."""
+
+    apply: Callable[[np.ndarray], np.ndarray]
+    slope: Callable[[np.ndarray], np.ndarray]
+
+
+ACTIVATIONS: dict[type[nn.Module], Activation] = {
+    nn.Tanh: Activation(lambda x: np.tanh(x, x), lambda y: ONE - y * y),
+    nn.ReLU: Activation(lambda x: np.maximum(x, ZERO, out=x), lambda y: y > ZERO),
+}
+
+
+class Dense:
+    """One ``nn.Linear``, and the activation that follows it, if any."""
+
+    def __init__(self, weight: Weight, bias: Weight, activation: Activation | None) -> None:
+        self.weight, self.bias, self.activation = weight, bias, activation
+        # A bias with a batch axis spares a single row NumPy's broadcasting.
+        self.matrix, self.offset = weight.data.T, bias.data[None]
+
+
+class Mlp:
+    """A chain of dense layers."""
+
+    def __init__(self, layers: list[Dense]) -> None:
+        self.layers = layers
+
+    def forward(self, x: np.ndarray) -> list[np.ndarray]:
+        """Return the input and every layer's output, each of shape ``(n_rows, width)``."""
+        trace = [x]
+        for layer in self.layers:
+            x = matmul(x, layer.matrix)
+            x += layer.offset
+            if layer.activation:
+                layer.activation.apply(x)
+            trace.append(x)
+        return trace
+
+    def backward(self, trace: list[np.ndarray], grad: np.ndarray, to_input: bool) -> np.ndarray:
+        """
+        Write the gradient of every weight.
+
+        :param trace: What :meth:`forward` returned
+        :param grad: The gradient of the last output; it may be overwritten
+        :param to_input: Whether to go on to the input
+        :return: The gradient of the input, if ``to_input``
+        """
+        for depth in reversed(range(len(self.layers))):
+            layer = self.layers[depth]
+            if layer.activation:
+                grad *= layer.activation.slope(trace[depth + 1])
+            matmul(grad.T, trace[depth], layer.weight.grad)
+            sum_rows(grad, layer.bias.grad)
+            if depth or to_input:
+                grad = matmul(grad, layer.weight.data)
+        return grad
