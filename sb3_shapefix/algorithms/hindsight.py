@@ -1,0 +1,98 @@
+"""What hindsight replay needs from the algorithm, because a buffer cannot do it alone."""
+
+from typing import Any
+
+from stable_baselines3 import HerReplayBuffer as UpstreamBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import GymEnv, RolloutReturn
+
+from sb3_shapefix.errors import HindsightError
+from sb3_shapefix.her.buffer import HerReplayBuffer
+from sb3_shapefix.her.layout import REWARD, TERMINATED
+
+# Checkpoints keep the user's functions under this name, as upstream's buffer would refuse them as arguments.
+_SAVED_FUNCTIONS = "hindsight_functions"
+
+
+class Hindsight(OffPolicyAlgorithm):
+    """A mixin for off-policy algorithms. It does nothing unless a HerReplayBuffer is in use."""
+
+    def _uses_hindsight(self) -> bool:
+        return isinstance(self.replay_buffer_class, type) and issubclass(self.replay_buffer_class, UpstreamBuffer)
+
+    def _given_functions(self) -> dict[str, Any]:
+        return {name: call for name, call in self.replay_buffer_kwargs.items() if name in (REWARD, TERMINATED)}
+
+    def _setup_model(self) -> None:
+        if self.replay_buffer_class is UpstreamBuffer:
+            self.replay_buffer_class = HerReplayBuffer
+        if self._uses_hindsight():
+            self.replay_buffer_kwargs = {**vars(self).pop(_SAVED_FUNCTIONS, {}), **self.replay_buffer_kwargs}
+            if self.env is None and self.replay_buffer is None:  # upstream would refuse, though inference needs none
+                build: Any = self.replay_buffer_class
+                settings = {"device": self.device, "n_envs": self.n_envs, **self.replay_buffer_kwargs, "env": None}
+                self.replay_buffer = build(self.buffer_size, self.observation_space, self.action_space, **settings)
+        super()._setup_model()
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        if isinstance(self.replay_buffer, UpstreamBuffer) and self.env is not None:
+            if not isinstance(self.replay_buffer, HerReplayBuffer):
+                self.replay_buffer.env = None  # a subclass of upstream's refuses a second env
+            self.replay_buffer.set_env(self.env)
+
+    def _setup_learn(
+        self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
+    ) -> Any:
+        if isinstance(self.replay_buffer, HerReplayBuffer) and (reset_num_timesteps or self._last_obs is None):
+            self.replay_buffer.end_episodes()
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
+        complete = False
+        try:
+            rollout = super().collect_rollouts(*args, **kwargs)
+            complete = rollout.continue_training
+            return rollout
+        finally:
+            if not complete and isinstance(self.replay_buffer, HerReplayBuffer):
+                # The env has made a step that was not stored, so a resumed run has to begin with a reset.
+                self._last_obs = None
+
+    def train(self, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(self.replay_buffer, HerReplayBuffer) or self.replay_buffer.can_sample:
+            super().train(*args, **kwargs)
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        if self.replay_buffer_class is not HerReplayBuffer:
+            return super().save(*args, **kwargs)
+        # The checkpoint names upstream's buffer, so that it loads without this package.
+        settings, functions = self.replay_buffer_kwargs, self._given_functions()
+        self.replay_buffer_class = UpstreamBuffer
+        self.replay_buffer_kwargs = {name: value for name, value in settings.items() if name not in functions}
+        if functions:
+            setattr(self, _SAVED_FUNCTIONS, functions)
+        try:
+            return super().save(*args, **kwargs)
+        finally:
+            self.replay_buffer_class, self.replay_buffer_kwargs = HerReplayBuffer, settings
+            vars(self).pop(_SAVED_FUNCTIONS, None)
+
+    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+        if self.env is None and self._uses_hindsight():
+            raise HindsightError("A HerReplayBuffer needs an env to relabel with. Call set_env() before loading one.")
+        previous = vars(self).get("replay_buffer")
+        try:
+            super().load_replay_buffer(path, truncate_last_traj=False)
+            if type(self.replay_buffer) is UpstreamBuffer and self.env is not None:
+                ours = HerReplayBuffer.__new__(HerReplayBuffer)
+                ours.__setstate__(self.replay_buffer.__getstate__())
+                ours.set_env(self.env)
+                self.replay_buffer = ours
+        except Exception:
+            self.replay_buffer = previous
+            raise
+        if isinstance(self.replay_buffer, HerReplayBuffer):
+            self.replay_buffer.use_functions(**self._given_functions())
+        if isinstance(self.replay_buffer, UpstreamBuffer) and truncate_last_traj:
+            self.replay_buffer.truncate_last_trajectory()

@@ -1,0 +1,209 @@
+"""Call ``compute_reward`` or ``compute_terminated`` on many pairs, in the fastest way that gives the same result."""
+
+import contextlib
+import enum
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from sb3_shapefix.errors import HindsightError
+from sb3_shapefix.her.layout import REWARD, Site, find_method
+from sb3_shapefix.her.probing import twin_of
+from sb3_shapefix.her.remote import Runner
+from sb3_shapefix.her.stages import Goals, cast
+from sb3_shapefix.spaces.tree import Assembler, children
+
+GoalCallable = Callable[[Any, Any, Any], Any]
+
+
+class Pairs(NamedTuple):
+    """Rows of achieved and desired goals, each at every height of the layout, and their infos if those are kept."""
+
+    achieved: list[Goals]
+    desired: list[Goals]
+    infos: np.ndarray | None
+
+    def take(self, rows: np.ndarray) -> "Pairs":
+        achieved, desired = ([[array[rows] for array in goals] for goals in side] for side in self[:2])
+        return Pairs(achieved, desired, None if self.infos is None else self.infos[rows])
+
+    def followed_by(self, other: "Pairs") -> "Pairs":
+        achieved, desired = (
+            [[*map(np.concatenate, zip(*goals, strict=True))] for goals in zip(*sides, strict=True)]
+            for sides in ((self.achieved, other.achieved), (self.desired, other.desired))
+        )
+        return Pairs(achieved, desired, None if self.infos is None else np.concatenate((self.infos, other.infos)))
+
+
+class NeedsInfo(Exception):
+    """A function reads ``info``, and these rows have none."""
+
+
+class Style(enum.Enum):
+    PAIR = "one pair at a time"
+    BATCH_OF_ONE = "one pair at a time, each as a batch of one"
+    BATCH = "once per batch"
+    COLUMN = "once per batch, with scalar goals as a column"
+
+
+class _Tripwire(dict):
+    """An empty ``info`` that notes whether it was read."""
+
+    read = False
+
+    @staticmethod
+    def _noting(name: str) -> Callable[..., Any]:
+        def method(self: "_Tripwire", *args: Any) -> Any:
+            self.read = True
+            return getattr(dict, name)(self, *args)
+
+        return method
+
+    __getitem__, __contains__ = _noting("__getitem__"), _noting("__contains__")
+    __iter__, __len__, __eq__ = _noting("__iter__"), _noting("__len__"), _noting("__eq__")
+    get, pop, setdefault, copy = _noting("get"), _noting("pop"), _noting("setdefault"), _noting("copy")
+    keys, values, items = _noting("keys"), _noting("values"), _noting("items")
+
+
+class _Answer(NamedTuple):
+    values: np.ndarray | None
+    read_info: bool
+    failure: str = ""
+
+
+def _evaluate(
+    function: GoalCallable, style: Style, nest: Assembler | None, achieved: Goals, desired: Goals, infos: Any
+) -> _Answer:
+    count, tripwire = len(achieved[0]), _Tripwire()
+    if infos is None:
+        infos = [tripwire] * count
+    else:  # copies, in an array as upstream passes them
+        infos = np.array([*map(dict, infos)], dtype=object)
+    if style is Style.COLUMN:
+        achieved, desired = ([a[:, None] if a.ndim == 1 else a for a in side] for side in (achieved, desired))
+    elif style is Style.BATCH_OF_ONE:
+        achieved, desired = ([array[:, None] for array in side] for side in (achieved, desired))
+        infos = [[info] for info in infos]
+    try:
+        if style is Style.BATCH or style is Style.COLUMN:
+            result = function(*((nest(side) if nest else side[0]) for side in (achieved, desired)), infos)
+        else:
+            rows = (map(nest, zip(*side, strict=True)) if nest else side[0] for side in (achieved, desired))
+            result = [*map(function, *rows, infos)]
+        values = _numbers(result, count)
+    except Exception:
+        return _Answer(None, tripwire.read, traceback.format_exc(limit=-3))
+    return _Answer(values, tripwire.read)
+
+
+def _numbers(result: Any, count: int) -> np.ndarray:
+    try:
+        values = np.array(result, np.float64)
+    except ValueError:  # some rows gave a number, and others an array of one
+        values = np.concatenate([np.ravel(value) for value in result]).astype(np.float64)
+    if values.size != count or not np.isfinite(values).all():
+        raise ValueError(f"one finite number per pair is needed, but {count} pairs gave {values}")
+    return values.reshape(count)
+
+
+def _through(wrapper: gym.RewardWrapper, rewards: np.ndarray) -> np.ndarray:
+    values, positions = np.unique(rewards, return_inverse=True)
+    with twin_of(wrapper) as twin:
+
+        def singly(some: np.ndarray) -> np.ndarray:
+            return _numbers([*map(twin.reward, some)], len(some))
+
+        if len(values) > 16:
+            checked = np.linspace(0, len(values) - 1, 8).astype(np.int64)
+            with contextlib.suppress(Exception):  # it need not take an array
+                at_once = _numbers(twin.reward(values.copy()), len(values))
+                if np.array_equal(at_once[checked], singly(values[checked])):
+                    return at_once[positions]
+        return singly(values)[positions]
+
+
+def _evaluate_method(env: gym.Env, name: str, *args: Any) -> _Answer:
+    chain, method = find_method(env, name)
+    assert method is not None
+    answer = _evaluate(method, *args)
+    if name == REWARD:
+        for wrapper in chain[-2::-1]:
+            if isinstance(wrapper, gym.RewardWrapper) and answer.values is not None:
+                answer = answer._replace(values=_through(wrapper, answer.values))
+    return answer
+
+
+class GoalFunction:
+    """
+    A function of ``(achieved_goal, desired_goal, info)``. It is called pair by pair until :meth:`audit` has seen
+    a batched call agree.
+
+    :param name: ``compute_reward`` or ``compute_terminated``
+    :param site: Where it takes its goals
+    :param run: Reaches the env, whose method of that name is used
+    :param explicit: Used in place of that method
+    """
+
+    def __init__(self, name: str, site: Site, run: Runner, explicit: GoalCallable | None) -> None:
+        self.name, self.site, self.explicit = name, site, explicit is not None
+        self.reads_info = False
+        self._call = partial(_evaluate, explicit) if explicit is not None else partial(run, _evaluate_method, name)
+        tree = site.level[0].tree
+        self._nest = None if children(tree) is None else Assembler(tree)
+        self._dtypes = [[leaf.space.dtype for leaf in side.leaves] for side in site.level]
+        self._single = [Style.PAIR, Style.BATCH_OF_ONE]
+        self._candidates = [Style.BATCH, Style.COLUMN] if () in site.level[0].shapes else [Style.BATCH]
+        self.batched: Style | None = None
+
+    @property
+    def style(self) -> Style:
+        return self.batched or self._single[0]
+
+    def _ask(self, style: Style, pairs: Pairs) -> _Answer:
+        if self.reads_info and pairs.infos is None:
+            raise NeedsInfo
+        # Copies, as the function may write into its arguments.
+        achieved = [*map(cast, pairs.achieved[self.site.height], self._dtypes[0])]
+        desired = [*map(cast, pairs.desired[self.site.height], self._dtypes[1])]
+        answer = self._call(style, self._nest, achieved, desired, pairs.infos if self.reads_info else None)
+        if answer.read_info:
+            self.reads_info = True
+            return self._ask(style, pairs)
+        return answer
+
+    def _singly(self, pairs: Pairs) -> np.ndarray:
+        failures = []
+        for style in self._single:
+            answer = self._ask(style, pairs)
+            if answer.values is not None:
+                self._single = [style]
+                return answer.values
+            failures.append(answer.failure)
+        owner = "The given" if self.explicit else "The env's"
+        raise HindsightError(
+            f"{owner} {self.name}(achieved_goal, desired_goal, info) failed on goals from {self.site.level[0].tree}. "
+            f"Make it return one number for one such pair, or pass a function that does as "
+            f"replay_buffer_kwargs=dict({self.name}=...).\n{failures[0]}"
+        )
+
+    def __call__(self, pairs: Pairs) -> np.ndarray:
+        """:return: One float64 per pair"""
+        values = self._ask(self.batched, pairs).values if self.batched else None
+        return self._singly(pairs) if values is None else values
+
+    def audit(self, pairs: Pairs) -> np.ndarray:
+        """Call it pair by pair, and decide anew whether a batched call can stand in for that."""
+        expected = self._singly(pairs)
+        if np.ptp(expected) > 0:  # with one result for all rows, a call that mixes them up would agree too
+            self.batched = None
+            while self._candidates and not self.batched:
+                values = self._ask(self._candidates[0], pairs).values
+                if values is not None and np.allclose(values, expected, rtol=1e-5, atol=1e-6 * np.ptp(expected)):
+                    self.batched = self._candidates[0]
+                else:
+                    del self._candidates[0]
+        return expected
