@@ -129,7 +129,10 @@ class EpisodeStore(UpstreamBuffer):
         the step ended an episode, only the length that Monitor gives for the next one shows it.
         """
         length = monitored.get("l") if isinstance(monitored, dict) else None
-        if not isinstance(length, int) or not 0 < length < (self.pos - self._current_ep_start[env]) % self.buffer_size:
+        if (
+            not isinstance(length, int | np.integer)
+            or not 0 < length < (self.pos - self._current_ep_start[env]) % self.buffer_size
+        ):
             return
         # This row leads from one episode into the other. The ring has no holes, so it repeats the row before.
         row = (self.pos - length) % self.buffer_size

@@ -77,17 +77,21 @@ class ReviewedStore(EpisodeStore):
     def _review_if_due(self, normalizer: VecNormalize | None) -> None:
         self._samples_left = max(self._samples_left - 1, 0)
         n_fresh = sum(self._fresh.tolist())
-        if self._n_reviewed and (n_fresh == 0 or (self._samples_left and 4 * n_fresh < self._n_reviewed)):
-            return
+        if not self._n_reviewed or (n_fresh and (not self._samples_left or 4 * n_fresh >= self._n_reviewed)):
+            self.review(normalizer)
+
+    def review(self, normalizer: VecNormalize | None = None) -> None:
+        """Check the relabelling against the episodes that have ended since the last review, and learn from them."""
+        telling = bool(self._fresh.any())  # else the rows are another env's, and only serve as example goals
         finished = self._finished_counts()
-        counts = np.minimum(self._fresh if n_fresh else finished, finished)
+        counts = np.minimum(self._fresh if telling else finished, finished)
         total = int(counts.sum())
         counts = np.minimum(counts, max(_LOOKED_AT // self.n_envs, 1))
         rows, envs = self._locate(np.arange(counts.sum()), counts)
         if normalizer is not None:
             self._cover(normalizer, _spread(rows, 4 * _CHOSEN), _spread(envs, 4 * _CHOSEN), total)
         try:
-            self._review(rows * self.n_envs + envs, telling=n_fresh > 0)
+            self._show(rows * self.n_envs + envs, telling)
         except NeedsInfo:
             self.copy_info_dict = True
         self._fresh[:] = 0
@@ -100,7 +104,7 @@ class ReviewedStore(EpisodeStore):
         goals = relabeller.layout.as_desired(relabeller.read(ACHIEVED, stored), self._elapsed(rows, envs) + 1)
         cover_goals(normalizer, dict(zip(relabeller.keys[DESIRED], goals, strict=True)), count)
 
-    def _review(self, slots: np.ndarray, telling: bool) -> None:
+    def _show(self, slots: np.ndarray, telling: bool) -> None:
         relabeller, infos = self.relabeller, None
         if len(slots) > 3 * _CHOSEN:  # rare rows tell the most: ends, and the best rewards
             best = slots[np.argpartition(self.rewards.take(slots), -_CHOSEN)[-_CHOSEN:]]

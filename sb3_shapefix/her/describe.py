@@ -1,0 +1,85 @@
+"""Try hindsight replay on one env, and say how it would relabel."""
+
+import copy
+import warnings
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_shapefix.envs.dummy import DummyVecEnv
+from sb3_shapefix.errors import ShapefixError, ShapefixWarning
+from sb3_shapefix.her.buffer import HerReplayBuffer
+from sb3_shapefix.her.layout import has_goals
+from sb3_shapefix.her.relabel import Relabeller
+from sb3_shapefix.her.remote import layers
+
+_EPISODES = 10
+_STEPS = 600
+
+
+def is_goal_env(env: gym.Env) -> bool:
+    """Whether ``env``, or anything that it wraps, observes an achieved and a desired goal."""
+    return any(has_goals(layer.observation_space) for layer in layers(env))
+
+
+def _play(venv: VecEnv, buffer: HerReplayBuffer, seed: int) -> None:
+    actions = copy.deepcopy(venv.action_space)
+    actions.seed(seed)
+    venv.seed(seed)
+    obs: Any = venv.reset()
+    action, episodes = np.empty(1, object), 0
+    while episodes < _EPISODES and buffer.pos < _STEPS:
+        action[0] = actions.sample()
+        after: Any
+        after, reward, done, infos = venv.step(action)
+        outcome = {key: part[None] for key, part in infos[0]["terminal_observation"].items()} if done[0] else after
+        buffer.add(obs, outcome, np.zeros(1), reward, done, infos)
+        obs, episodes = after, episodes + int(done[0])
+    buffer.end_episodes()
+
+
+def _lines(relabeller: Relabeller, env: gym.Env) -> list[str]:
+    reward, ends = relabeller.reward, relabeller.ends
+    undone = relabeller.layout.notes[reward.site.height :]
+    lines = [
+        f"goals: {' '.join(str(reward.site.level[0].tree).split())}"
+        + (f", traced back through {', '.join(reversed(undone))}" if undone else ""),
+        f"rewards: compute_reward, called {reward.style.value}",
+    ]
+    if wrappers := [type(layer).__name__ for layer in layers(env) if isinstance(layer, gym.RewardWrapper)]:
+        lines[-1] += f", then {', '.join(reversed(wrappers))}"
+    lines.append(f"infos: {'kept, as they are read' if relabeller.reads_info else 'not read, so not kept'}")
+    if ends.function_ends:
+        rule = "by compute_terminated; other ends stay"
+    elif ends.ends_on_success:
+        rule = f"where the reward is {ends.success_reward:g}, as real episodes show; other ends stay"
+    elif ends.undecided and ends.success_reward is not None:
+        rule = f"as they were, until a real episode ends with the reward of a reached goal, {ends.success_reward:g}"
+    else:
+        rule = "as they were, as a reached goal is not seen to end an episode"
+    return [*lines, f"ends: {rule}"]
+
+
+def describe_relabelling(env: gym.Env, seed: int) -> tuple[list[str], list[str]]:
+    """
+    Run a few random episodes of a goal env.
+
+    :param seed: Seeds the env and the actions
+    :return: Lines that say how rewards and ends will be relabelled, and the faults found
+    """
+    venv = DummyVecEnv([lambda: env])
+    lines, faults = [], []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ShapefixWarning)
+        try:
+            space: Any = venv.observation_space
+            buffer = HerReplayBuffer(_STEPS + 2, space, spaces.Discrete(1), venv, "cpu")
+            _play(venv, buffer, seed)
+            buffer.review()
+            lines = _lines(buffer.relabeller, env)
+        except ShapefixError as error:
+            faults.append(str(error))
+    return lines, faults + [str(warning.message) for warning in caught if warning.category is ShapefixWarning]
