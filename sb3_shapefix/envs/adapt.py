@@ -15,7 +15,7 @@ from sb3_shapefix.errors import UnsupportedSpaceError
 from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.observations import ObservationCodec
 from sb3_shapefix.spaces.tree import leaves
-from sb3_shapefix.spaces.values import Misfit, Reader
+from sb3_shapefix.spaces.values import Misfit
 
 
 def single_env(env: Any) -> gym.Env:
@@ -43,18 +43,14 @@ class AdaptEnv(GymnasiumApi):
         shield_wrappers(env)
         # Set first: what is set after GymnasiumApi.__init__ goes to the env below.
         self.codec = ObservationCodec(env.observation_space)
-        self.observation_reader = Reader(env.observation_space)
         discrete = not any(isinstance(leaf.space, spaces.Box) for leaf in leaves(env.action_space, "action_space"))
         self._mask_reader = MaskReader(env.action_space) if discrete else None
         inner = unwrap_wrapper(env, AdaptEnv)
         self.native_observation_space: spaces.Space = (
             inner.native_observation_space if isinstance(inner, AdaptEnv) else env.observation_space
         )
-        super().__init__(env)
+        super().__init__(env, self.codec.reader())
         self._observation_space = self.codec.space
-
-    def _observation(self, observation: Any) -> Any:
-        return self.codec.encode(self.observation_reader.read(observation))
 
     def run_with_env(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call ``function(self, *args)``. Through ``env_method``, that runs where the env lives."""
@@ -70,7 +66,7 @@ class AdaptEnv(GymnasiumApi):
         try:
             return reader.read(method())[0]
         except Misfit as misfit:
-            raise self._error("action_masks()", misfit) from None
+            raise self.contract_error("action_masks()", misfit) from None
 
 
 def adapt(env: gym.Env) -> gym.Env:

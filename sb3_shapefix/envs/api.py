@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -9,9 +10,10 @@ from stable_baselines3.common.monitor import Monitor
 
 from sb3_shapefix.errors import EnvContractError
 from sb3_shapefix.spaces.scalars import read_flag, read_reward
-from sb3_shapefix.spaces.values import Misfit, brief, is_reset_pair
+from sb3_shapefix.spaces.values import FLOAT32_MAX, Misfit, brief, is_reset_pair
 
 _STEP_RESULT = "(observation, reward, terminated, truncated, info)"
+_UNPACKING_FOUR = "not enough values to unpack (expected 5, got 4)"
 
 
 def _reset_keywords(env: gym.Env) -> set[str]:
@@ -25,10 +27,13 @@ class GymnasiumApi(gym.Wrapper):
     Speaks Gymnasium's API for an env that may speak old gym's, and checks rewards and end flags.
 
     Attributes are read from and written to the env below, so code that holds this wrapper does not notice it.
+
+    :param read: What each observation is passed through
     """
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, read: Callable[[Any], Any] | None = None) -> None:
         super().__init__(env)
+        self._read_observation = read
         self._unknown_keywords = {"seed", "options"} - _reset_keywords(env)
         self._step_numbers = itertools.count(1)
         self.api_repairs: set[str] = set()
@@ -49,9 +54,6 @@ class GymnasiumApi(gym.Wrapper):
     def spec(self) -> Any:  # type: ignore[override]
         return self.env.spec
 
-    def _observation(self, observation: Any) -> Any:
-        return observation
-
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         self._step_numbers = itertools.count(1)
         if self._unknown_keywords:
@@ -61,9 +63,9 @@ class GymnasiumApi(gym.Wrapper):
             self.api_repairs.add("reset() returns no info: an empty one is added")
             result = result, {}
         try:
-            return self._observation(result[0]), result[1] or {}
+            return result[0] if self._read_observation is None else self._read_observation(result[0]), result[1] or {}
         except Misfit as misfit:
-            raise self._error("reset()", misfit) from None
+            raise self.contract_error("reset()", misfit) from None
 
     def _without_unknown(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         if "seed" in self._unknown_keywords and kwargs.get("seed") is not None:
@@ -77,20 +79,31 @@ class GymnasiumApi(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         number = next(self._step_numbers)
-        result: Any = self.env.step(action)
         try:
+            result: Any = self.env.step(action)
             if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
                 result = self._five_values(result)
             observation, reward, terminated, truncated, info = result
+            if type(reward) is not float or not -FLOAT32_MAX <= reward <= FLOAT32_MAX:
+                reward = read_reward(reward)
+            if terminated is not False or truncated is not False:
+                terminated, truncated = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
             return (
-                self._observation(observation),
-                read_reward(reward),
-                read_flag(terminated, "terminated"),
-                read_flag(truncated, "truncated"),
+                observation if self._read_observation is None else self._read_observation(observation),
+                reward,
+                terminated,
+                truncated,
                 info,
             )
         except Misfit as misfit:
-            raise self._error("step()", misfit, f" This was step {number} of the episode.") from None
+            raise self.contract_error("step()", misfit, f" This was step {number} of the episode.") from None
+        except ValueError as error:
+            if str(error) != _UNPACKING_FOUR or not isinstance(self.env, gym.Wrapper):
+                raise
+            remedy = f"Return {_STEP_RESULT}, or put sb3_shapefix.AdaptEnv directly on the env."
+            raise EnvContractError(
+                f"{type(self.unwrapped).__name__}.step() returned four values, but a wrapper needs five. {remedy}"
+            ) from error
 
     def _five_values(self, result: Any) -> tuple[Any, ...]:
         if not isinstance(result, tuple | list) or len(result) not in (4, 5):
@@ -105,7 +118,7 @@ class GymnasiumApi(gym.Wrapper):
             values += [done and not out_of_time, done and out_of_time]
         return *values, info
 
-    def _error(self, call: str, misfit: Misfit, when: str = "") -> EnvContractError:
+    def contract_error(self, call: str, misfit: Misfit, when: str = "") -> EnvContractError:
         changed = self.env.observation_space is not self.unwrapped.observation_space
         through = ", through its wrappers," if changed else ""
         return EnvContractError(f"{type(self.unwrapped).__name__}.{call}{through} returned {misfit}{when}")

@@ -109,10 +109,18 @@ class SubprocVecEnv(vec_env.SubprocVecEnv):
             replies = [line.recv() for line in lines]  # from all, as any of them may have failed to start
             vec_env.VecEnv.__init__(self, len(lines), *replies[0])
         except BaseException:
-            for worker in self.processes:
-                worker.terminate()
+            self._terminate()
             raise
 
     def close(self) -> None:
         self.waiting = False  # each line drops its own unread reply
-        super().close()
+        try:
+            super().close()
+        except (EOFError, ConnectionError):  # a worker has died
+            self._terminate()
+
+    def _terminate(self) -> None:
+        for worker in self.processes:
+            worker.terminate()
+            worker.join()
+        self.closed = True

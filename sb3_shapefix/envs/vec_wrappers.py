@@ -9,33 +9,33 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 
 from sb3_shapefix.envs.dummy import DummyVecEnv
 from sb3_shapefix.envs.subproc import SubprocVecEnv
-from sb3_shapefix.errors import DivergenceError, EnvContractError, UnsupportedSpaceError
+from sb3_shapefix.errors import EnvContractError, UnsupportedSpaceError
 from sb3_shapefix.spaces.actions import ActionCodec
 from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.observations import ObservationCodec
 from sb3_shapefix.spaces.scalars import read_flags, read_rewards
-from sb3_shapefix.spaces.values import Misfit, Reader, within
+from sb3_shapefix.spaces.values import Misfit
 
 
 class AdaptVecEnv(VecEnvWrapper):
     """What AdaptEnv does, as far as it can be done from above a VecEnv that is not ours."""
 
     def __init__(self, venv: VecEnv) -> None:
-        self._codec = ObservationCodec(venv.observation_space)
+        codec = ObservationCodec(venv.observation_space)
         normalized = is_vecenv_wrapped(venv, VecNormalize)
-        if normalized and not self._codec.identity:
+        if normalized and not codec.identity:
             raise UnsupportedSpaceError(
                 f"Observations from {venv.observation_space} must be encoded below VecNormalize, but this VecEnv "
                 "does not do that. Build it with sb3_shapefix.make_vec_env, or wrap each env in AdaptEnv."
             )
-        super().__init__(venv, observation_space=self._codec.space)
-        self._reader = Reader(venv.observation_space, fractions=normalized)
+        super().__init__(venv, observation_space=codec.space)
+        self._read = codec.reader(fractions=normalized)
         self._mask_reader: MaskReader | None = None
         self._steps = 0
 
     def read_reset(self, observations: Any) -> VecEnvObs:
         try:
-            return self._codec.encode(self._reader.read(observations, (self.num_envs,)))
+            return self._read(observations, (self.num_envs,))
         except Misfit as misfit:
             raise EnvContractError(f"{type(self.venv).__name__}.reset() returned {misfit}") from None
 
@@ -50,13 +50,13 @@ class AdaptVecEnv(VecEnvWrapper):
 
     def _read_step(self, observations: Any, rewards: Any, dones: Any, infos: Any) -> VecEnvStepReturn:
         self._steps += 1
-        count, encode, read = self.num_envs, self._codec.encode, self._reader.read
+        count = self.num_envs
         try:
-            observations = encode(read(observations, (count,)))
+            observations = self._read(observations, (count,))
             rewards, dones = read_rewards(rewards, count), read_flags(dones, "done", count)
             for info, done in zip(infos, dones.tolist(), strict=True):
                 if done and info.get("terminal_observation") is not None:
-                    info["terminal_observation"] = encode(read(info["terminal_observation"]))
+                    info["terminal_observation"] = self._read(info["terminal_observation"])
         except Misfit as misfit:
             source = type(self.venv).__name__
             raise EnvContractError(f"{source}.step() returned {misfit} This was its step {self._steps}.") from None
@@ -103,7 +103,7 @@ class RolloutView(VecEnvWrapper):
         vars(self).update(own, venv=venv, action_codec=actions, checked_env=source, env_method=source.env_method)
 
     def __getattr__(self, name: str) -> Any:
-        if "venv" not in vars(self):
+        if name.startswith("__") or "venv" not in vars(self):
             raise AttributeError(name)
         return getattr(self.venv, name)
 
@@ -113,19 +113,11 @@ class RolloutView(VecEnvWrapper):
     def reset(self) -> VecEnvObs:
         return self.checked_env.reset()
 
-    def _decode(self, actions: np.ndarray) -> np.ndarray:
-        if self.action_codec.continuous and not within(actions, np.inf):
-            raise DivergenceError(
-                "The policy gave NaN as an action, which was not sent to the env. Its weights or the action noise "
-                "have diverged: go back to a checkpoint, with a lower learning_rate or normalised observations."
-            )
-        return self.action_codec.decode(actions, self.num_envs)
-
     def step(self, actions: np.ndarray) -> VecEnvStepReturn:
-        return self.checked_env.step(self._decode(actions))
+        return self.checked_env.step(self.action_codec.decode(actions, self.num_envs))
 
     def step_async(self, actions: np.ndarray) -> None:
-        self.checked_env.step_async(self._decode(actions))
+        self.checked_env.step_async(self.action_codec.decode(actions, self.num_envs))
 
     def step_wait(self) -> VecEnvStepReturn:
         return self.checked_env.step_wait()

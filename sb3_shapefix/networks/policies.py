@@ -20,8 +20,11 @@ def fitted(policy_class: Any) -> Any:
     """Subclass a policy in the two places where it makes parts for its spaces. Nothing changes after ``__init__``."""
 
     class Fitted(policy_class):
+        features_extractor_class: type
+        features_extractor_kwargs: dict[str, Any]
+
         def make_features_extractor(self) -> BaseFeaturesExtractor:
-            asked, options = self.features_extractor_class, self.features_extractor_kwargs  # type: ignore[has-type]
+            asked, options = self.features_extractor_class, self.features_extractor_kwargs
             normalized = options.get("normalized_image", False)
             recurrent = isinstance(self, RecurrentActorCriticPolicy)
             chosen = fitting_extractor(asked, self.observation_space, normalized, recurrent)

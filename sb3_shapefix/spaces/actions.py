@@ -2,14 +2,17 @@
 
 import enum
 import math
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_shapefix.errors import UnsupportedSpaceError
-from sb3_shapefix.spaces.tree import Assembler, Leaf, categories, leaves, path_name
-from sb3_shapefix.spaces.values import FLOAT32_MAX
+from sb3_shapefix.errors import DivergenceError, UnsupportedSpaceError
+from sb3_shapefix.spaces.masks import MaskReader
+from sb3_shapefix.spaces.tree import Assembler, categories, leaves, path_name
+from sb3_shapefix.spaces.values import FLOAT32_MAX, within
 
 MAX_COMBINATIONS = 100_000
 
@@ -31,7 +34,7 @@ class MixedBox(spaces.Box):
     """
 
     def __init__(self, low: np.ndarray, high: np.ndarray, nvec: np.ndarray) -> None:
-        super().__init__(np.float32([*low, *np.zeros_like(nvec)]), np.float32([*high, *nvec - 1]))  # type: ignore[arg-type]
+        super().__init__(np.append(low, 0 * nvec).astype(np.float32), np.append(high, nvec - 1).astype(np.float32))
         self.n_continuous = len(low)
         self.nvec = nvec
 
@@ -77,24 +80,31 @@ def _upstream_takes(space: spaces.Space, kind: ActionKind) -> bool:
 
 
 class _Continuous:
-    """The policy's columns for one Box. Bounded entries span -1..1 there, whatever their range in the env."""
+    """The policy's columns for all Boxes. Bounded entries span -1..1 there, whatever their range in the env."""
 
-    def __init__(self, box: spaces.Box, rescale: bool) -> None:
-        self._whole = box.dtype.kind != "f"
+    def __init__(self, boxes: list[Any], rescale: bool) -> None:
+        def per_entry(of: Callable[[Any], Any]) -> np.ndarray:
+            return np.concatenate([np.broadcast_to(of(box), box.shape).ravel().astype(np.float64) for box in boxes])
+
+        whole = per_entry(lambda box: box.dtype.kind != "f")
         # Past 2**53 a float cannot tell neighbouring integers apart, and might round out of the space.
-        limit = 2.0**53 if self._whole else min(float(np.finfo(box.dtype).max), FLOAT32_MAX)
-        self._low, self._high = (
-            np.clip(np.ravel(end).astype(np.float64), -limit, limit) for end in (box.low, box.high)
+        limit = per_entry(
+            lambda box: min(float(np.finfo(box.dtype).max), FLOAT32_MAX) if box.dtype.kind == "f" else 2**53
         )
-        scaled = np.ravel(_bounded(box)) & rescale
+        self._low = np.clip(per_entry(lambda box: box.low), -limit, limit)
+        self._high = np.clip(per_entry(lambda box: box.high), -limit, limit)
+        self._whole = whole.astype(bool) if whole.any() else None
+        scaled = per_entry(_bounded).astype(bool) & rescale
         # Half a unit beyond each end gives every integer an equal share.
-        self._radius = np.where(scaled, (self._high - self._low + self._whole) / 2, 1)
+        self._radius = np.where(scaled, (self._high - self._low + whole) / 2, 1)
         self._centre = np.where(scaled, (self._high + self._low) / 2, 0)
-        self.low, self.high = np.where(scaled, -1, self._low), np.where(scaled, 1, self._high)
+        self.low, self.high = np.where(scaled, [[-1], [1]], [self._low, self._high]).astype(np.float32)
 
-    def decode(self, columns: np.ndarray) -> np.ndarray:
-        values = self._centre + self._radius * columns
-        return np.minimum(np.maximum(np.rint(values) if self._whole else values, self._low), self._high)
+    def decode(self, actions: np.ndarray) -> np.ndarray:
+        values = actions[:, : len(self.low)].astype(np.float64) * self._radius + self._centre
+        if self._whole is not None:
+            np.rint(values, out=values, where=self._whole)
+        return np.minimum(np.maximum(values, self._low), self._high)
 
 
 class ActionCodec:
@@ -118,66 +128,63 @@ class ActionCodec:
         self.space: spaces.Space = native
         self.continuous = isinstance(native, spaces.Box)
         if not self.identity:
-            self._lay_out(leaves(native, "action_space"), kind)
+            self._lay_out([leaf.space for leaf in leaves(native, "action_space")], kind)
 
-    def _lay_out(self, parts: list[Leaf], kind: ActionKind) -> None:
+    @cached_property
+    def masks(self) -> MaskReader:
+        return MaskReader(self.native)
+
+    def _lay_out(self, parts: list[Any], kind: ActionKind) -> None:
         self._assemble = Assembler(self.native)
-        boxes: list[_Continuous] = []
-        counts: list[np.ndarray] = []
-        # Per leaf: its space, its columns, and a _Continuous or the first value of each category.
-        self._parts: list[tuple[Any, slice, Any]] = []
-        self._width = sum(math.prod(part.shape) for _, part in parts if isinstance(part, spaces.Box))
-        position = {True: 0, False: self._width}
-        for _, part in parts:
-            is_box = isinstance(part, spaces.Box)
-            columns = slice(position[is_box], position[is_box] + math.prod(part.shape))
-            position[is_box] = columns.stop
-            if is_box:
-                boxes.append(_Continuous(part, self.rescale))
-                self._parts.append((part, columns, boxes[-1]))
-            else:
-                start, count = categories(part)
-                counts.append(count)
-                self._parts.append((part, columns, start))
-        self.continuous = self._width > 0
-        low = np.concatenate([[], *(box.low for box in boxes)]).astype(np.float32)
-        high = np.concatenate([[], *(box.high for box in boxes)]).astype(np.float32)
-        nvec = np.concatenate([[], *counts]).astype(np.int64)
+        self._tree = isinstance(self.native, spaces.Dict | spaces.Tuple)
+        boxes = [part for part in parts if isinstance(part, spaces.Box)]
+        choices = [categories(part) for part in parts if not isinstance(part, spaces.Box)]
+        self._boxes = _Continuous(boxes, self.rescale) if boxes else None
+        self._start, nvec = np.hstack([np.zeros((2, 0), np.int64), *choices])
         self._combined = None
-        if self.continuous:
-            self.space = MixedBox(low, high, nvec) if len(nvec) else spaces.Box(low, high)
+        self._parts = []  # each leaf, whether it is a Box, and its columns among the Boxes or among the choices
+        used = {True: 0, False: 0}
+        for part in parts:
+            is_box = isinstance(part, spaces.Box)
+            self._parts.append((part, is_box, slice(used[is_box], used[is_box] + math.prod(part.shape))))
+            used[is_box] += math.prod(part.shape)
+        self._width = used[True]
+        if self._boxes:
+            self.continuous = True
+            low, high = self._boxes.low, self._boxes.high
+            self.space = MixedBox(low, high, nvec) if choices else spaces.Box(low, high)
         elif kind is ActionKind.ONE_CHOICE or len(nvec) == 1:
             self.space = spaces.Discrete(int(nvec.prod()))
             self._combined = np.append(np.cumprod(nvec[:0:-1])[::-1], 1), nvec  # the last entry counts fastest
-        elif all(isinstance(part, spaces.MultiBinary) for _, part in parts):
+        elif all(isinstance(part, spaces.MultiBinary) for part in parts):
             self.space = spaces.MultiBinary(len(nvec))
         else:
             self.space = spaces.MultiDiscrete(nvec)
 
     def decode(self, actions: np.ndarray, count: int) -> np.ndarray:
         """Decode ``count`` actions. Dict and Tuple actions come back as an object array, one per env."""
+        if self.continuous and not within(actions, math.inf):
+            raise DivergenceError(
+                "The policy gave NaN as an action, so its weights or the action noise have diverged. Go back to a "
+                "checkpoint, with a lower learning_rate or normalised observations."
+            )
+        if not self.identity:
+            return self._translate(actions.reshape(count, -1))
         native = self.native
-        if self.identity:
-            actions = actions.reshape(count, *native.shape).astype(native.dtype, copy=False)
-            # Unscaling can overshoot a bound by a rounding error.
-            return np.minimum(np.maximum(actions, native.low), native.high) if self.continuous else actions
-        actions = actions.reshape(count, -1)
+        actions = actions.reshape((count, *native.shape)).astype(native.dtype, copy=False)
+        # Unscaling can overshoot a bound by a rounding error.
+        return np.minimum(np.maximum(actions, native.low), native.high) if self.continuous else actions
+
+    def _translate(self, actions: np.ndarray) -> np.ndarray:
+        count = len(actions)
+        continuous: Any = self._boxes and self._boxes.decode(actions)
         if self._combined is not None:
             strides, nvec = self._combined
             actions = actions // strides % nvec
-        values = []
-        for part, columns, how in self._parts:
-            block = actions[:, columns]
-            block = how.decode(block) if isinstance(how, _Continuous) else block.astype(np.int64) + how
-            values.append(block.astype(part.dtype).reshape(count, *part.shape))
-        if not isinstance(native, spaces.Dict | spaces.Tuple):
-            return values[0]
-        # A Discrete is a scalar, which can index a list or a dict. Every other leaf stays an array.
-        rows = [
-            value if value.ndim > 1 or isinstance(part, spaces.Discrete) else [np.array(entry) for entry in value]
-            for value, (part, _, _) in zip(values, self._parts, strict=True)
-        ]
-        batch = np.empty(count, object)
-        for index in range(count):
-            batch[index] = self._assemble([row[index] for row in rows])
-        return batch
+        discrete: Any = len(self._start) and actions[:, self._width :].astype(np.int64) + self._start
+        columns: list[Any] = []
+        for part, is_box, used in self._parts:
+            column = (continuous if is_box else discrete)[:, used].astype(part.dtype).reshape((count, *part.shape))
+            # A Discrete is a scalar, which can index a list or a dict. A Box is an array, even of shape ().
+            columns.append(map(np.array, column) if is_box and self._tree and not part.shape else column)
+        return np.fromiter(self._assemble.rows(columns), object, count) if self._tree else columns[0]

@@ -1,13 +1,15 @@
 """Observations as upstream can take them: untouched where it already can, else one flat Dict of Boxes."""
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from sb3_shapefix.spaces.tree import Assembler, Leaf, categories, leaves
+from sb3_shapefix.spaces.values import Reader
 
 
 def _upstream_takes(space: Any) -> bool:
@@ -31,7 +33,7 @@ class _LeafCodec:
     """A Box keeps its values and dtype, a MultiBinary becomes floats, and a category becomes a one-hot vector."""
 
     def __init__(self, leaf: Leaf) -> None:
-        self._native = native = leaf.space
+        self.native = native = leaf.space
         self._offsets = None
         self.key = "/".join(map(_escape, leaf.path))
         if isinstance(native, spaces.Box) and native.shape:
@@ -50,9 +52,7 @@ class _LeafCodec:
         self.key += ":float" if self._offsets is None else ":onehot"
 
     def encode(self, value: Any) -> np.ndarray:
-        if self.space is self._native:
-            return value
-        lead = value.shape[: value.ndim - len(self._native.shape)]
+        lead = value.shape[: value.ndim - len(self.native.shape)]
         if self._offsets is None:
             return value.astype(self.space.dtype).reshape(lead + self.space.shape)
         hot = np.zeros(lead + self.space.shape, np.float32)
@@ -69,10 +69,10 @@ class _LeafCodec:
         if self._offsets is not None:
             blocks = np.split(array, self._offsets[1:], axis=-1)
             array = np.stack([block.argmax(axis=-1) for block in blocks], axis=-1) + self._start
-        elif self._native.dtype.kind != "f" and array.dtype.kind == "f":
+        elif self.native.dtype.kind != "f" and array.dtype.kind == "f":
             array = np.rint(array)
-        value = array.astype(self._native.dtype).reshape(lead + self._native.shape)
-        return value[()] if isinstance(self._native, spaces.Discrete) else value
+        value = array.astype(self.native.dtype).reshape(lead + self.native.shape)
+        return value[()] if isinstance(self.native, spaces.Discrete) else value
 
 
 class ObservationCodec:
@@ -95,6 +95,7 @@ class ObservationCodec:
         else:
             self.identity = _upstream_takes(native)
         self._codecs = [] if self.identity else [_LeafCodec(leaf) for leaf in self.leaves]
+        self._changing = [codec for codec in self._codecs if codec.space is not codec.native]
         self.keys: list[Any] = [codec.key for codec in self._codecs]
         self.space: spaces.Space = native
         if self.identity:
@@ -102,11 +103,22 @@ class ObservationCodec:
         else:
             self.space = spaces.Dict({codec.key: codec.space for codec in self._codecs})
 
+    def reader(self, fractions: bool = False) -> Callable[..., Any]:
+        """Make the function that checks and encodes what an env returned. It takes what :meth:`Reader.read` does."""
+        reader = Reader(self.native, fractions=fractions)
+        return reader.leaves[0].read if self.keys == [None] else partial(self._read, reader)
+
+    def _read(self, reader: Reader, value: Any, lead: tuple[int, ...] = ()) -> Any:
+        return self.encode(reader.read(value, lead))
+
     def encode(self, values: Sequence[Any]) -> Any:
         """:param values: One NumPy value per leaf, as a Reader gives them, with or without batch axes"""
         if self.identity:
             return self._assemble(values)
-        return {codec.key: codec.encode(value) for codec, value in zip(self._codecs, values, strict=True)}
+        encoded = dict(zip(self.keys, values, strict=True))
+        for codec in self._changing:
+            encoded[codec.key] = codec.encode(encoded[codec.key])
+        return encoded
 
     def decode_leaf(self, index: int, array: np.ndarray) -> Any:
         return array if self.identity else self._codecs[index].decode(array)

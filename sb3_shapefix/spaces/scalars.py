@@ -7,13 +7,14 @@ import numpy as np
 
 from sb3_shapefix.spaces.values import FLOAT32_MAX, Misfit, as_numbers, brief, within
 
-
 # Built once: these two are tested on every step.
 _NUMBER = (float, int, np.floating, np.integer)
 _FLAG = (bool, np.bool_)
 
 
 def _one_each(value: Any, name: str, wanted: str, count: int) -> np.ndarray:
+    if type(value) is np.ndarray and value.shape == (count,) and value.dtype.kind in "biuf":
+        return value
     # A tuple is never taken for its content: it is a stray comma, or two results in one.
     array = None if isinstance(value, tuple) else as_numbers(float(value) if isinstance(value, Real) else value)
     if array is None or array.size != count:
@@ -43,8 +44,9 @@ def read_flags(value: Any, name: str, count: int) -> np.ndarray:
 
 
 def read_reward(value: Any) -> float:
-    plain = isinstance(value, _NUMBER) and abs(float(value)) <= FLOAT32_MAX
-    return float(value if plain else read_rewards(value, 1)[0])
+    if isinstance(value, _NUMBER) and abs(number := float(value)) <= FLOAT32_MAX:
+        return number
+    return float(read_rewards(value, 1)[0])
 
 
 def read_flag(value: Any, name: str) -> bool:

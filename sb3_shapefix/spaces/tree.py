@@ -1,7 +1,7 @@
 """Spaces as trees: Dict and Tuple are the branches, the four fixed-size spaces are the leaves."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -106,6 +106,14 @@ class Assembler:
         if self._named:
             return {key: part(values) for key, part in self._parts.items()}
         return tuple([part(values) for part in self._parts.values()])
+
+    def rows(self, columns: Sequence[Iterable[Any]]) -> Iterable[Any]:
+        """Nest a whole batch, given as one column per leaf."""
+        if self._leaf:
+            return columns[0]
+        parts = [part.rows(columns) if isinstance(part, Assembler) else part(columns) for part in self._parts.values()]
+        rows = zip(*parts, strict=False) if parts else itertools.repeat(())
+        return map(dict, map(zip, itertools.repeat(self._parts), rows)) if self._named else rows
 
 
 def assemble(space: spaces.Space, values: Sequence[Any]) -> Any:

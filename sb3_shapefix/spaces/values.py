@@ -1,7 +1,8 @@
 """The one piece of code that holds values against their space: it repairs them, or says what is wrong."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from operator import contains
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from gymnasium import spaces
 from sb3_shapefix.spaces.tree import Leaf, Path, categories, children, leaves, path_name
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+_SHORT = 64
+_INTEGER = (int, np.integer)
 
 
 class Misfit(Exception):
@@ -19,7 +22,7 @@ class Misfit(Exception):
 def within(array: np.ndarray, limit: float = FLOAT32_MAX) -> bool:
     """Whether no entry is NaN or larger than ``limit`` in magnitude."""
     # For a few entries Python is several times quicker than a NumPy reduction.
-    if array.size <= 64 and math.hypot(*array.ravel().tolist()) <= limit:
+    if array.size <= _SHORT and math.hypot(*array.ravel().tolist()) <= limit:
         return True
     return float(np.abs(array).max(initial=0)) <= limit
 
@@ -48,7 +51,8 @@ def is_reset_pair(value: Any, space: spaces.Space) -> bool:
         return False
     if isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict):
         return is_reset_pair(value[0], space[0])
-    return isinstance(value[1], Mapping) or np.isscalar(value[0]) == isinstance(space, spaces.Discrete)
+    # `(0.5, None)` is a faulty observation, unless the space is a single number.
+    return isinstance(value[1], Mapping) or not np.isscalar(value[0]) or space.shape in ((), (1,))
 
 
 def _only_reshaped(given: tuple[int, ...], declared: tuple[int, ...]) -> bool:
@@ -70,18 +74,29 @@ class LeafReader:
         self._verb, self._image, self._dtype = verb, image, np.dtype(space.dtype)
         self._fractions = fractions and isinstance(space, spaces.Box) and not image
         self._limit = min(float(np.finfo(self._dtype).max), FLOAT32_MAX) if self._dtype.kind == "f" else None
-        self._range = self._choices = None
+        self._short = self.shape if len(self.shape) == 1 and self.shape[0] <= _SHORT else None
+        self._range = self._allowed = self._choices = None
         if not isinstance(space, spaces.Box):
             start, count = categories(space)
             self._range = start.reshape(self.shape), (start + count - 1).reshape(self.shape)
-        if isinstance(space, spaces.Discrete):
-            self._choices = range(int(space.start), int(space.start) + int(space.n))
+            self._allowed = [*map(range, start[:_SHORT], (start + count)[:_SHORT])]
+            if isinstance(space, spaces.Discrete):
+                self._choices = self._allowed[0]
 
     def read(self, value: Any, lead: tuple[int, ...] = ()) -> Any:
         """:param lead: The batch axes in front of the leaf's own"""
+        if type(value) is np.ndarray and value.dtype is self._dtype and value.shape == self._short and not lead:
+            # Most observations are short vectors with nothing to repair, and plain Python checks those quickest.
+            entries = value.tolist()
+            if (
+                math.hypot(*entries) <= FLOAT32_MAX
+                if self._allowed is None
+                else all(map(contains, self._allowed, entries))
+            ):
+                return value.copy()
         if type(value) is np.ndarray and value.dtype.kind in "biuf":
             array = value.copy("K")
-        elif self._choices and not lead and isinstance(value, int | np.integer) and int(value) in self._choices:
+        elif self._choices and not lead and isinstance(value, _INTEGER) and int(value) in self._choices:
             return self._dtype.type(value)
         else:
             array = self.numbers(value)
@@ -91,7 +106,7 @@ class LeafReader:
             return self._as_integers(array)
         if not within(array, self._limit):
             raise self._not_finite(array, self._limit)
-        if array.dtype != self._dtype:
+        if array.dtype is not self._dtype and array.dtype != self._dtype:
             self.repairs.add(("converted from", array.dtype))
             return array.astype(self._dtype)
         return array
@@ -197,16 +212,17 @@ class Reader:
         """:param lead: ``(n,)`` for a batch of n"""
         if self._plan is None:
             return [self.leaves[0].read(value, lead)]
-        parts = self._split(value, self._plan, [])
-        return [leaf.read(part, lead) for leaf, part in zip(self.leaves, parts, strict=True)]
+        return [leaf.read(part, lead) for leaf, part in self.split(value)]
+
+    def split(self, value: Any) -> Iterable[tuple[LeafReader, Any]]:
+        """Pair each leaf's reader with its part of ``value``, which is still unchecked."""
+        return zip(self.leaves, [value] if self._plan is None else self._split(value, self._plan, []), strict=True)
 
     def read_one_or_batch(self, value: Any) -> tuple[list[Any], tuple[int, ...]]:
         """Also return the batch axes: ``()`` for one observation, ``(n,)`` for n."""
-        parts = [value] if self._plan is None else self._split(value, self._plan, [])
-        pairs = [
-            (leaf, part if type(part) is np.ndarray else leaf.numbers(part))
-            for leaf, part in zip(self.leaves, parts, strict=True)
-        ]
+        if self._plan is None and type(value) is np.ndarray and value.shape == self.leaves[0].shape:
+            return [self.leaves[0].read(value)], ()
+        pairs = [(leaf, part if type(part) is np.ndarray else leaf.numbers(part)) for leaf, part in self.split(value)]
         lead = self._batch_axes(pairs)
         return [leaf.read(array, lead) for leaf, array in pairs], lead
 
@@ -230,7 +246,7 @@ class Reader:
         if named:
             fits = (type(value) is dict or isinstance(value, Mapping)) and parts.keys() <= value.keys()
         else:
-            sized = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+            sized = isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim > 0)
             fits = sized and len(value) == len(parts)
         if not fits:
             raise self._wrong_branch(value, named, path, list(parts))
