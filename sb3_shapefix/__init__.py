@@ -1,1 +1,54 @@
-"""Drop-in subclasses of Stable-Baselines3 and sb3-contrib."""
+"""Drop-in subclasses of Stable-Baselines3 and sb3-contrib: change the imports, and nothing else."""
+
+from sb3_shapefix.algorithms.public import A2C, DDPG, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO, MaskablePPO, RecurrentPPO
+from sb3_shapefix.check import check_env
+from sb3_shapefix.envs.adapt import AdaptEnv
+from sb3_shapefix.envs.dummy import DummyVecEnv
+from sb3_shapefix.envs.make import make_vec_env
+from sb3_shapefix.envs.subproc import SubprocVecEnv
+from sb3_shapefix.errors import (
+    CheckpointError,
+    DivergenceError,
+    EnvContractError,
+    HindsightError,
+    InputError,
+    ShapefixError,
+    ShapefixWarning,
+    SpaceMismatchError,
+    UnsupportedSpaceError,
+)
+from sb3_shapefix.evaluation import EvalCallback, MaskableEvalCallback, evaluate_maskable_policy, evaluate_policy
+from sb3_shapefix.her.buffer import HerReplayBuffer
+
+__all__ = [
+    "A2C",
+    "DDPG",
+    "DQN",
+    "PPO",
+    "QRDQN",
+    "SAC",
+    "TD3",
+    "TQC",
+    "TRPO",
+    "AdaptEnv",
+    "CheckpointError",
+    "DivergenceError",
+    "DummyVecEnv",
+    "EnvContractError",
+    "EvalCallback",
+    "HerReplayBuffer",
+    "HindsightError",
+    "InputError",
+    "MaskableEvalCallback",
+    "MaskablePPO",
+    "RecurrentPPO",
+    "ShapefixError",
+    "ShapefixWarning",
+    "SpaceMismatchError",
+    "SubprocVecEnv",
+    "UnsupportedSpaceError",
+    "check_env",
+    "evaluate_maskable_policy",
+    "evaluate_policy",
+    "make_vec_env",
+]

@@ -1,0 +1,69 @@
+"""Reading whatever is passed to ``predict`` into exactly what the policy expects."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_shapefix.errors import InputError
+from sb3_shapefix.spaces.observations import ObservationCodec
+from sb3_shapefix.spaces.tree import Assembler
+from sb3_shapefix.spaces.values import Misfit, Reader, is_reset_pair
+
+
+class Intake:
+    """
+    Takes one observation or a batch, native or encoded.
+
+    :param space: The space that the policy sees
+    :param native: The env's own space, if that is encoded
+    :param fractions: Whether integer Boxes may hold floats
+    """
+
+    def __init__(self, space: spaces.Space, native: spaces.Space | None, fractions: bool) -> None:
+        self._reader = Reader(space, "Pass", fractions, is_image_space)
+        self._assemble = Assembler(space)
+        self._outer = space
+        self._codec = None
+        if native is not None and isinstance(space, spaces.Dict):
+            codec = ObservationCodec(native)
+            self._keys = set(space.spaces)
+            if self._keys == set(codec.keys):  # else a wrapper has reworked the encoding, and only its output fits
+                self._codec, self._native_reader, self._outer = codec, Reader(native, "Pass", fractions), native
+                self._sees_encoding = codec.space == space  # it does unless images are transposed, or frames stacked
+
+    def read(self, observation: Any) -> tuple[Any, tuple[int, ...]]:
+        """Return the observation, and its batch axes: ``()`` or ``(n,)``."""
+        try:
+            if isinstance(observation, tuple):
+                observation = self._out_of_tuple(observation)
+            if type(observation) is np.ndarray and observation.dtype.kind == "O":
+                observation = list(observation)
+            if isinstance(observation, list) and isinstance(self._outer, spaces.Dict) and observation:
+                rows = [self._reader.read(self.read(row)[0]) for row in observation]
+                return self._assemble([np.stack(column) for column in zip(*rows, strict=True)]), (len(rows),)
+            if self._codec is not None and not self._is_encoded(observation):
+                values, lead = self._native_reader.read_one_or_batch(observation)
+                observation = self._codec.encode(values)
+                if self._sees_encoding:
+                    return observation, lead
+            values, lead = self._reader.read_one_or_batch(observation)
+        except Misfit as misfit:
+            raise InputError(f"predict() got {misfit}") from None
+        return self._assemble([*map(np.asarray, values)]), lead
+
+    def _is_encoded(self, observation: Any) -> bool:
+        return isinstance(observation, dict) and observation.keys() == self._keys
+
+    def _out_of_tuple(self, value: tuple[Any, ...]) -> Any:
+        space = self._outer
+        if is_reset_pair(value, space):
+            return value[0]
+        last = value[-1] if len(value) in (4, 5) else None
+        infos = last if isinstance(last, list | tuple) and last else [last]
+        own_length = isinstance(space, spaces.Tuple) and len(space) == len(value)
+        if isinstance(infos[0], Mapping) and not (own_length and isinstance(space[-1], spaces.Dict | spaces.Tuple)):  # type: ignore[index]
+            raise Misfit("a tuple that looks like the whole result of step(). Pass only its first value.")
+        return value

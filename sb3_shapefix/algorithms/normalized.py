@@ -1,0 +1,54 @@
+"""Keeping the fractions that VecNormalize makes out of integer observations."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
+
+
+def _normalized_keys(normalizer: VecNormalize | None) -> list[Any]:
+    """None stands for an observation that is not a Dict."""
+    if normalizer is None or not normalizer.norm_obs:
+        return []
+    return normalizer.norm_obs_keys or [None]
+
+
+def _as_floats(array: np.ndarray, filled: int | None = None) -> np.ndarray:
+    if array.dtype.kind == "f":
+        return array
+    floats = np.zeros(array.shape, np.result_type(array.dtype, np.float32))
+    floats[:filled] = array[:filled]  # the rest of a replay buffer takes no memory until it is written
+    return floats
+
+
+def with_floats(arrays: Any, normalizer: VecNormalize | None, filled: int | None = None) -> Any:
+    """Convert those of an array or a dict of arrays that ``normalizer`` covers."""
+    keys = _normalized_keys(normalizer)
+    if isinstance(arrays, dict):
+        return {key: _as_floats(array, filled) if key in keys else array for key, array in arrays.items()}
+    return _as_floats(arrays, filled) if keys else arrays
+
+
+def float_space(space: Any, normalizer: VecNormalize | None) -> Any:
+    """``space``, with floats for each integer Box that ``normalizer`` covers."""
+    keys = _normalized_keys(normalizer)
+
+    def convert(key: Any, part: Any) -> Any:
+        return spaces.Box(-np.inf, np.inf, part.shape) if key in keys and part.dtype.kind != "f" else part
+
+    if keys and isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, convert(key, part)) for key, part in space.spaces.items()])
+    return convert(None, space)
+
+
+def stack_floats(venv: VecEnv) -> VecNormalize | None:
+    """Make each VecFrameStack above a VecNormalize hold floats. Return that VecNormalize, if there is one."""
+    if not isinstance(venv, VecEnvWrapper):
+        return None
+    normalizer = venv if isinstance(venv, VecNormalize) else stack_floats(venv.venv)
+    if isinstance(venv, VecFrameStack):
+        stacks = getattr(venv.stacked_obs, "sub_stacked_observations", {None: venv.stacked_obs})
+        for key in stacks.keys() & _normalized_keys(normalizer):
+            stacks[key].stacked_obs = _as_floats(stacks[key].stacked_obs)
+    return normalizer

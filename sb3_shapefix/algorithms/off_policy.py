@@ -1,0 +1,90 @@
+"""What the mixin needs besides for algorithms that have a replay buffer and action noise."""
+
+import math
+import pickle
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, is_vecenv_wrapped, unwrap_vec_wrapper
+
+from sb3_shapefix.algorithms import files
+from sb3_shapefix.algorithms.adapted import Adapted
+from sb3_shapefix.algorithms.guarded import Guarded
+from sb3_shapefix.algorithms.hindsight import Hindsight
+from sb3_shapefix.algorithms.normalized import with_floats
+from sb3_shapefix.errors import CheckpointError, InputError
+from sb3_shapefix.signatures import like
+
+
+class AdaptedOffPolicy(Adapted, Guarded, Hindsight, OffPolicyAlgorithm):
+    _exploring = False
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_exploring"]
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        noise: Any = action_noise and partial(self._shaped_noise, action_noise, n_envs)
+        # Upstream explores through `predict`, and needs that action as the policy gave it.
+        self._exploring = True
+        try:
+            return super()._sample_action(learning_starts, noise, n_envs)
+        finally:
+            self._exploring = False
+
+    @like(Adapted.predict)
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        if self._exploring:
+            return super(Adapted, self).predict(*args, **kwargs)
+        return super().predict(*args, **kwargs)
+
+    def _shaped_noise(self, action_noise: ActionNoise, n_envs: int) -> np.ndarray:
+        noise, shape = np.asarray(action_noise()), self.action_space.shape or ()
+        given, flat = noise.shape[1:] if n_envs > 1 else noise.shape, (math.prod(shape),)
+        native = self.native_action_space
+        full = native.shape if isinstance(native, spaces.Box) else flat
+        if noise.size != n_envs * flat[0] or (flat != (1,) and given not in (flat, full, (1, *flat), (1, *full))):
+            raise InputError(
+                f"action_noise() returned shape {given}, but an action has shape {full}. Give the noise a mean and a "
+                f"sigma of shape {flat}, so that each entry is explored on its own."
+            )
+        return noise.reshape(n_envs, *shape)
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        if self._vec_normalize_env is not None and (buffer := self.replay_buffer) is not None:
+            stack = unwrap_vec_wrapper(self.env, VecFrameStack)  # type: ignore[arg-type]
+            if stack is not None and stack.stacked_obs.n_stack > 1 and is_vecenv_wrapped(stack, VecNormalize):
+                raise InputError(
+                    "The env has VecFrameStack above VecNormalize, but a replay buffer stores what lies below "
+                    "VecNormalize, which is then a single frame. Use VecNormalize(VecFrameStack(env, n_stack))."
+                )
+            for name in vars(buffer).keys() & {"observations", "next_observations"}:
+                setattr(buffer, name, with_floats(getattr(buffer, name), self._vec_normalize_env, buffer.size() + 1))
+        return super()._setup_learn(*args, **kwargs)
+
+    def _store_transition(self, *args: Any, **kwargs: Any) -> None:
+        # Upstream undoes the normalisation of a terminal observation inside a copy of this array.
+        if (normalizer := self._vec_normalize_env) is not None:
+            normalizer.old_obs = with_floats(normalizer.old_obs, normalizer)
+        super()._store_transition(*args, **kwargs)
+
+    @like(OffPolicyAlgorithm.save_replay_buffer)
+    def save_replay_buffer(self, path: files.PathOrFile) -> None:
+        with files.replacing(path, "pkl") as file:
+            super().save_replay_buffer(file)
+
+    @like(OffPolicyAlgorithm.load_replay_buffer)
+    def load_replay_buffer(self, path: files.PathOrFile, *args: Any, **kwargs: Any) -> None:
+        path = files.find(path, "pkl")
+        try:
+            super().load_replay_buffer(path, *args, **kwargs)
+        except (EOFError, pickle.UnpicklingError) as error:
+            raise CheckpointError(
+                f"The file {path} is cut off, damaged, or not a saved replay buffer. Copy it again, or load an "
+                "earlier one."
+            ) from error

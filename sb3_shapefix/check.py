@@ -1,0 +1,161 @@
+"""``check_env``: try an env out, and report what this package makes of it."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from sb3_shapefix.envs.adapt import adapt, single_env
+from sb3_shapefix.envs.api import GymnasiumApi, shield_wrappers
+from sb3_shapefix.errors import EnvContractError, ShapefixError
+from sb3_shapefix.her.describe import describe_relabelling, is_goal_env
+from sb3_shapefix.spaces.actions import ActionCodec, ActionKind, algorithms_for, obstacle
+from sb3_shapefix.spaces.observations import ObservationCodec
+from sb3_shapefix.spaces.tree import categories, children, leaves, walk
+from sb3_shapefix.spaces.values import Misfit, Reader
+
+_MAX_EPISODE_STEPS = 500
+
+
+class _Trial:
+    """Random episodes. Unlike training, they go on after a fault, in order to find the others."""
+
+    def __init__(self, env: gym.Env) -> None:
+        shield_wrappers(env)
+        self._env = GymnasiumApi(env)
+        self._reader = Reader(env.observation_space)
+        self._leaves = leaves(env.observation_space)
+        self._faults: dict[Any, str] = {}  # the first of each place
+        self._outside: set[str] = set()
+        self._steps = self._ends = 0
+
+    @property
+    def faults(self) -> list[str]:
+        return list(self._faults.values())
+
+    def run(self, episodes: int, seed: int, render: bool) -> None:
+        actions = copy.deepcopy(self._env.action_space)
+        actions.seed(seed)
+        for episode in range(episodes):
+            try:
+                self._read("reset()", self._env.reset(seed=seed + episode)[0])
+                for _ in range(_MAX_EPISODE_STEPS):
+                    observation, _, terminated, truncated, _ = self._env.step(self._allowed(actions))
+                    self._read("step()", observation)
+                    self._steps += 1
+                    if terminated or truncated:
+                        self._ends += 1
+                        break
+                if render:
+                    self._env.render()
+            except EnvContractError as error:
+                self._faults.setdefault(str(error).partition(" This was step")[0], str(error))
+            except Exception as error:
+                self._faults.setdefault(type(error), f"The env raised {type(error).__name__}: {error}")
+
+    def _read(self, call: str, observation: Any) -> None:
+        try:
+            parts = list(self._reader.split(observation))
+        except Misfit as misfit:
+            self._faults.setdefault(call, str(self._env.contract_error(call, misfit)))
+            return
+        for (reader, part), (_, space) in zip(parts, self._leaves, strict=True):
+            try:
+                value = reader.read(part)
+            except Misfit as misfit:
+                self._faults.setdefault((call, reader.name), str(self._env.contract_error(call, misfit)))
+                continue
+            if isinstance(space, spaces.Box) and np.any((value < space.low) | (value > space.high)):
+                self._outside.add(reader.name)
+
+    def _allowed(self, space: spaces.Space) -> Any:
+        """A random action, and one that the env's mask allows if it has one."""
+        try:
+            method = self._env.get_wrapper_attr("action_masks")
+        except AttributeError:
+            return space.sample()
+        if obstacle(space, ActionKind.CHOICES):
+            return space.sample()
+        codec = ActionCodec(space, ActionKind.CHOICES, "MaskablePPO")
+        try:
+            mask = codec.masks.read(method())[0]
+        except Misfit as misfit:
+            raise self._env.contract_error("action_masks()", misfit) from None
+        scores = np.split(mask + space.np_random.random(len(mask)), np.cumsum(categories(codec.space)[1])[:-1])
+        return codec.decode(np.array([[score.argmax() for score in scores]]), 1)[0]
+
+    def summary(self) -> str:
+        return f"{self._steps} steps, in which {self._ends} episodes ended"
+
+    def repairs(self) -> list[str]:
+        found: set[str] = set()
+        layer: gym.Env = self._env
+        while isinstance(layer, gym.Wrapper):
+            found |= vars(layer).get("api_repairs", set())
+            layer = layer.env
+        for reader in self._reader.leaves:
+            found |= {f"{reader.name} is {what} {source}" for what, source in reader.repairs}
+        found |= {f"{name} leaves its bounds, and is passed on unchanged" for name in self._outside}
+        return sorted(found)
+
+
+def _tree(space: spaces.Space) -> Iterator[str]:
+    for path, node in walk(space):
+        text = " ".join(str(node).split()) if children(node) is None else type(node).__name__
+        yield f"{'  ' * len(path)}{path[-1]!r}: {text}" if path else text
+
+
+def _network_view(env: gym.Env) -> Iterator[str]:
+    observations = ObservationCodec(env.observation_space)
+    yield f"observations, {'unchanged' if observations.identity else 'encoded'}:"
+    yield from (f"  {line}" for line in _tree(observations.space))
+    for kind in ActionKind:
+        if obstacle(env.action_space, kind) is None:
+            actions = ActionCodec(env.action_space, kind, kind.value)
+            yield f"actions of {kind.value}: {'unchanged' if actions.identity else actions.space}"
+
+
+def _show(title: str, lines: Any) -> None:
+    print(title, *(f"  {line}" for line in list(lines) or ["none"]), sep="\n")
+
+
+def check_env(
+    env: gym.Env, warn: bool = True, skip_render_check: bool = True, *, episodes: int = 3, seed: int = 0
+) -> None:
+    """
+    Run a few random episodes. Print the spaces, what the network sees, the algorithms that fit, repairs and faults.
+
+    :param env: A single env, wrapped or not
+    :param warn: Whether to list the repairs too
+    :param skip_render_check: Whether to leave ``render`` uncalled
+    :param episodes: How many episodes to run, each of at most 500 steps
+    :param seed: Seeds the env and the actions
+    :raises EnvContractError: After the report, if it lists a fault
+    """
+    env = single_env(env)
+    faults = []
+    for name in ("observation_space", "action_space"):
+        try:
+            leaves(getattr(env, name), name)
+        except ShapefixError as error:
+            faults.append(str(error))
+        else:
+            _show(name, _tree(getattr(env, name)))
+    if not faults:
+        _show("What the network sees", _network_view(env))
+        _show("Algorithms that fit", [algorithms_for(env.action_space)])
+        trial = _Trial(env)
+        trial.run(episodes, seed, render=not skip_render_check)
+        faults = trial.faults
+        _show("Trial", [trial.summary()])
+        if warn:
+            _show("Repairs", trial.repairs())
+    if not faults and is_goal_env(adapted := adapt(env)):
+        lines, faults = describe_relabelling(adapted, seed)
+        _show("Hindsight replay", lines)
+    _show("Faults", faults)
+    if faults:
+        raise EnvContractError("\n".join(faults))

@@ -1,0 +1,63 @@
+"""Upstream's evaluation helpers, for every env that our algorithms take."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from sb3_contrib.common.maskable import callbacks as maskable_callbacks
+from sb3_contrib.common.maskable import evaluation as maskable_evaluation
+from stable_baselines3.common import callbacks, evaluation, vec_env
+from stable_baselines3.common.type_aliases import GymEnv
+
+from sb3_shapefix.algorithms.normalized import stack_floats
+from sb3_shapefix.envs.dummy import DummyVecEnv
+from sb3_shapefix.envs.vec_wrappers import checked
+from sb3_shapefix.signatures import like
+
+
+def _vectorised(env: GymEnv) -> vec_env.VecEnv:
+    if not isinstance(env, vec_env.VecEnv):
+        return DummyVecEnv([lambda: env])
+    stack_floats(env)
+    return env
+
+
+@like(evaluation.evaluate_policy)
+def evaluate_policy(model: Any, env: GymEnv, *args: Any, **kwargs: Any) -> Any:
+    return evaluation.evaluate_policy(model, checked(_vectorised(env)), *args, **kwargs)
+
+
+@like(maskable_evaluation.evaluate_policy)
+def evaluate_maskable_policy(model: Any, env: GymEnv, *args: Any, **kwargs: Any) -> Any:
+    return maskable_evaluation.evaluate_policy(model, checked(_vectorised(env)), *args, **kwargs)
+
+
+class EvalCallback(callbacks.EvalCallback):
+    __doc__ = callbacks.EvalCallback.__doc__
+
+    if not TYPE_CHECKING:
+
+        @like(callbacks.EvalCallback.__init__)
+        def __init__(self, eval_env: GymEnv, *args: Any, **kwargs: Any) -> None:
+            super().__init__(_vectorised(eval_env), *args, **kwargs)
+
+    def _init_callback(self) -> None:
+        with warnings.catch_warnings():
+            if type(self.eval_env) is DummyVecEnv and type(self.training_env) is vec_env.DummyVecEnv:
+                warnings.filterwarnings("ignore", "Training and eval env are not of the same type")
+            super()._init_callback()
+
+    def _on_step(self) -> bool:
+        # With VecNormalize, upstream pairs the layers of both envs, so there is no room for one more.
+        due = self.eval_freq > 0 and self.n_calls % self.eval_freq == 0
+        if not due or self.model.get_vec_normalize_env() is not None:
+            return super()._on_step()
+        given = self.eval_env
+        self.eval_env = checked(given)
+        try:
+            return super()._on_step()
+        finally:
+            self.eval_env = given
+
+
+class MaskableEvalCallback(EvalCallback, maskable_callbacks.MaskableEvalCallback):
+    __doc__ = maskable_callbacks.MaskableEvalCallback.__doc__

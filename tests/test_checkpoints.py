@@ -1,0 +1,193 @@
+"""A checkpoint is never lost, and knows its env."""
+
+import io
+import json
+import multiprocessing
+import os
+import random
+import resource
+import signal
+import stat
+import threading
+import time
+import zipfile
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import Toy, small, weights
+
+import sb3_shapefix as sf
+from sb3_shapefix.repros.scenario import UPSTREAM
+from sb3_shapefix.repros.toys import box
+
+fork = multiprocessing.get_context("fork")
+
+
+@pytest.fixture
+def model():
+    return small("DQN", Toy()).learn(12)
+
+
+def test_killed_while_saving(model, tmp_path):
+    def save_for_ever(started):
+        while True:
+            started.set()
+            model.save(tmp_path / "model")
+            model.save_replay_buffer(tmp_path / "buffer")
+
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "buffer")
+    rng = random.Random(0)
+    for _ in range(50):
+        process = fork.Process(target=save_for_ever, args=(started := fork.Event(),))
+        process.start()
+        started.wait()
+        time.sleep(rng.uniform(0, 0.04))
+        process.kill()
+        process.join()
+        loaded = sf.DQN.load(tmp_path / "model")
+        loaded.load_replay_buffer(tmp_path / "buffer")
+        assert (weights(loaded) == weights(model)).all() and loaded.replay_buffer.pos == 12
+
+
+@pytest.mark.parametrize("method", ["save", "save_replay_buffer"])
+def test_a_failed_save_leaves_the_old_file_and_no_litter(model, tmp_path, method):
+    save, path = getattr(model, method), tmp_path / "old.file"
+    save(path)
+    before = path.read_bytes()
+
+    def save_to_a_full_disk():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2,) * 2)
+        with pytest.raises(OSError):
+            save(path)
+
+    process = fork.Process(target=save_to_a_full_disk)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    model.lock = model.replay_buffer.lock = threading.Lock()
+    with pytest.raises(TypeError, match="pickle"):
+        save(path)
+    assert os.listdir(tmp_path) == ["old.file"] and path.read_bytes() == before
+
+
+def listing(folder):
+    return {str(path.relative_to(folder)): path.lstat().st_mode for path in folder.rglob("*")}
+
+
+@pytest.mark.filterwarnings("ignore:Path ")
+@pytest.mark.parametrize(
+    "name", ["new", "new.v1", "private", "link", "dangling", "a/b/c", "folder", "folder.d", "x" * 250]
+)
+def test_paths_behave_as_upstream(tmp_path, name):
+    for side, library in ("ours", sf), ("theirs", UPSTREAM):
+        root = tmp_path / side
+        for folder in "folder", "folder.d":
+            (root / folder).mkdir(parents=True)
+        (root / "private.zip").touch(0o600)
+        (root / "link.zip").symlink_to("private.zip")
+        (root / "dangling.zip").symlink_to("folder/target.zip")
+        small("A2C", Toy(), library=library).save(root / name)
+    assert listing(tmp_path / "ours") == listing(tmp_path / "theirs")
+    written = [
+        [path.name for path in (tmp_path / side).rglob("*") if zipfile.is_zipfile(path)] for side in ("ours", "theirs")
+    ]
+    assert sorted(written[0]) == sorted(written[1]) != []
+
+
+def test_write_protection(model, tmp_path):
+    def as_a_user():
+        os.chdir(tmp_path)
+        if os.geteuid() == 0:
+            os.setuid(65534)
+        with pytest.raises(PermissionError):
+            model.save("locked")
+        model.save("sealed/open")
+
+    model.save(tmp_path / "locked")
+    (tmp_path / "sealed").mkdir()
+    (tmp_path / "sealed/open.zip").touch()
+    for name, mode in (".", 0o777), ("locked.zip", 0o444), ("sealed/open.zip", 0o666), ("sealed", 0o555):
+        (tmp_path / name).chmod(mode)
+    process = fork.Process(target=as_a_user)
+    process.start()
+    process.join()
+    assert process.exitcode == 0 and zipfile.is_zipfile(tmp_path / "sealed/open.zip")
+
+
+def test_file_objects_stay_open_and_pipes_stay_pipes(model, tmp_path):
+    with open(tmp_path / "file", "w+b") as file:
+        model.save(file)
+        assert sf.DQN.load(file).num_timesteps == 12 and not file.closed
+    os.mkfifo(pipe := tmp_path / "pipe.zip")
+    writer = threading.Thread(target=model.save, args=(pipe,))
+    writer.start()
+    assert sf.DQN.load(io.BytesIO(pipe.read_bytes())).num_timesteps == 12
+    writer.join()
+    assert stat.S_ISFIFO(pipe.stat().st_mode)
+
+
+def test_damaged_and_missing_files_are_named(model, tmp_path):
+    model.save(tmp_path / "run")
+    model.save_replay_buffer(tmp_path / "run")
+    (tmp_path / "run").mkdir()
+    model.set_parameters(tmp_path / "run")
+    for name, load in ("run.zip", sf.DQN.load), ("run.pkl", model.load_replay_buffer):
+        os.truncate(tmp_path / name, 999)
+        with pytest.raises(sf.CheckpointError, match=f"{name} is cut off"):
+            load(tmp_path / "run")
+    with pytest.raises(FileNotFoundError, match="absent"):
+        sf.DQN.load(tmp_path / "absent")
+
+
+def test_a_later_layout_is_refused(model, tmp_path):
+    model._layout["version"] += 1
+    model.save(tmp_path / "model")
+    assert json.loads(zipfile.ZipFile(tmp_path / "model.zip").read("data"))["_layout"]["version"] == 2
+    with pytest.raises(sf.CheckpointError, match="later release"):
+        sf.DQN.load(tmp_path / "model")
+
+
+def nested(start=5, key="grip"):
+    return spaces.Dict(arm=spaces.Tuple([box(1), spaces.Dict({key: spaces.Discrete(3, start=start)})]))
+
+
+@pytest.mark.parametrize(
+    ("made_for", "given", "message"),
+    [
+        (
+            (nested(), nested()),
+            (nested(7), nested()),
+            r"observation_space\['arm'\]\[1\]\['grip'\] is Discrete\(3, start=7",
+        ),
+        ((nested(), nested()), (nested(), nested(7)), r"action_space\['arm'\]\[1\]\['grip'\] is Discrete\(3, start=7"),
+        ((nested(), None), (nested(key="claw"), None), r"\['arm'\]\[1\] is a Dict with the keys \['claw'\]"),
+        ((None, spaces.Discrete(3)), (None, spaces.Discrete(3, start=1)), r"action_space is Discrete\(3, start=1\)"),
+        ((None, spaces.Discrete(3, start=1)), (None, spaces.Discrete(3)), r"action_space is Discrete\(3\)"),
+        ((spaces.Dict(a=box(2)), None), (spaces.Dict(a=box(3)), None), r"observation_space\['a'\] is Box"),
+        ((box(3), None), (nested(), None), "observation_space is a Dict"),
+    ],
+)
+def test_other_native_spaces_are_refused(made_for, given, message):
+    model, file = small("PPO", Toy(*made_for)), io.BytesIO()
+    model.save(file)
+    with pytest.raises(sf.SpaceMismatchError, match=message):
+        sf.PPO.load(file, Toy(*given))
+    with pytest.raises(sf.SpaceMismatchError, match=message):
+        model.set_env(Toy(*given))
+    assert sf.PPO.load(file, Toy(*made_for)).learn(8).num_timesteps == 8
+
+
+@pytest.mark.parametrize("space", [box(2, low=-90, high=90, dtype=np.int64), spaces.Discrete(3, start=1)])
+def test_upstream_checkpoints_on_translated_actions_keep_their_meaning(space):
+    theirs, file = small("PPO", Toy(None, space), library=UPSTREAM), io.BytesIO()
+    theirs.policy.action_net.bias.data += 7.3
+    theirs.save(file)
+    expected = np.rint(theirs.predict(np.ones(3), deterministic=True)[0]) + getattr(space, "start", 0)
+    for _ in range(2):
+        ours = sf.PPO.load(file, Toy(None, space))
+        np.testing.assert_array_equal(ours.predict(np.ones(3), deterministic=True)[0], expected)
+        ours.save(file := io.BytesIO())
+    assert ours.learn(8).num_timesteps == 8
