@@ -56,6 +56,17 @@ class Toy(gym.Env):
         return self._next(), reward, False, self.t >= self.length, {}
 
 
+class OldApi(Toy):
+    """The same in old gym's API: no seed or info in ``reset``, and one ``done`` from ``step``."""
+
+    def reset(self) -> Any:  # type: ignore[override]
+        return super().reset()[0]
+
+    def step(self, action: Any) -> Any:
+        observation, reward, _, done, _ = super().step(action)
+        return observation, reward, done, {"TimeLimit.truncated": done}
+
+
 def small(library: Library, name: str, env: Any, policy: str = "Mlp", **overrides: Any) -> Any:
     """Make algorithm ``name`` with settings under which 16 steps include an update."""
     settings: dict[str, Any] = {"seed": 0, "device": "cpu"}

@@ -1,0 +1,100 @@
+"""``repro``, ``check`` and ``check_env``."""
+
+import dataclasses
+import subprocess
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import Toy
+from stable_baselines3.common.envs import BitFlippingEnv
+
+import sb3_shapefix as sf
+from sb3_shapefix.cli import main
+from sb3_shapefix.repros.catalogue import SCENARIOS
+from sb3_shapefix.repros.scenario import judge
+from sb3_shapefix.repros.toys import OldApi, box
+
+FOUNDING = ["contrib-317", "sb3-1950", "sbx-17", "sb2-242", "sb3-1015"]
+
+
+def test_repro_as_a_module():
+    result = subprocess.run([sys.executable, "-m", "sb3_shapefix", "repro", *FOUNDING], capture_output=True, text=True)
+    assert result.returncode == 0 and "[5/5] sb3-1015" in result.stderr
+    assert result.stdout.count("shapefix  RIGHT") == 5
+    assert "https://github.com/hill-a/stable-baselines/issues/242" in result.stdout and "gymnasium " in result.stdout
+
+
+def test_repro_fails_only_if_ours_does(monkeypatch, capsys):
+    assert main(["repro", "tiled-observation"]) == 0
+    assert "upstream  WRONG" in capsys.readouterr().out
+    broken = dataclasses.replace(SCENARIOS["sbx-17"], script=lambda library: judge(False, "off by one"))
+    monkeypatch.setitem(SCENARIOS, "sbx-17", broken)
+    assert main(["repro", "sbx-17"]) == 1
+    assert "shapefix  WRONG  off by one" in capsys.readouterr().out
+
+
+def test_an_unknown_id_lists_the_known_ones(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["repro", "sb3-0"])
+    assert set(SCENARIOS) <= set(capsys.readouterr().err.split())
+
+
+def test_check_a_registered_env(capsys):
+    assert main(["check", "Blackjack-v1"]) == 0
+    report = capsys.readouterr().out
+    assert "'#0:onehot': Box(0.0, 1.0, (32,), float32)" in report
+    assert "PPO, RecurrentPPO, A2C, TRPO, MaskablePPO, DQN, QRDQN" in report and report.endswith("Faults\n  none\n")
+    assert main(["check", "Nowhere-v0"]) == main(["check", "nowhere:Env"]) == 2
+
+
+def two_faults():
+    space = spaces.Dict(a=box(2), b=spaces.Discrete(2), c=box(2, 2))
+    return OldApi(space, observe=lambda step: {"a": [0, 0, 0], "b": step, "c": np.full(4, 9.0)})
+
+
+def test_check_lists_every_repair_and_fault(capsys):
+    assert main(["check", "test_cli:two_faults"]) == 1
+    repairs, faults = capsys.readouterr().out.split("Repairs\n")[1].split("Faults\n")
+    for words in (
+        "reshaped from (4,)",
+        "converted from float64",
+        "leaves its bounds",
+        "no info",
+        "no seed",
+        "four values",
+    ):
+        assert words in repairs
+    assert "reset() returned observation['a'] with shape (3,)" in faults
+    assert "step() returned observation['b'] with 2" in faults
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (Toy(spaces.Text(3)), "FilterObservation"),
+        (Toy(reward=lambda *_: np.nan), "reward of NaN"),
+        (Toy(reward=lambda *_: 1 / 0), "ZeroDivisionError"),
+    ],
+)
+def test_check_env_raises_after_its_report(env, message, capsys):
+    with pytest.raises(sf.EnvContractError, match=message):
+        sf.check_env(env)
+    assert message in capsys.readouterr().out
+
+
+def test_check_env_obeys_masks():
+    class Masked(Toy):
+        def action_masks(self):
+            return [False, False, True], [True, False]
+
+    env = Masked(None, spaces.Tuple([spaces.Discrete(3, start=1), spaces.Discrete(2)]))
+    sf.check_env(env)
+    assert set(env.actions) == {(3, 0)}
+
+
+def test_check_env_sees_a_goal_env_through_wrappers(capsys):
+    sf.check_env(gym.wrappers.TimeLimit(BitFlippingEnv(3), 9))
+    assert "compute_reward" in capsys.readouterr().out.split("Hindsight replay\n")[1]

@@ -1,0 +1,28 @@
+"""Ours is right in every scenario, and upstream fails as stated. When upstream fixes one, set its ``fixed_in``."""
+
+import re
+from importlib.metadata import version
+
+import pytest
+from packaging.version import Version
+
+from sb3_shapefix.repros.catalogue import SCENARIOS
+from sb3_shapefix.repros.scenario import OURS, UPSTREAM
+
+each_scenario = pytest.mark.parametrize("scenario", SCENARIOS.values(), ids=SCENARIOS)
+
+
+@each_scenario
+def test_ours(scenario):
+    outcome = scenario.run(OURS)
+    assert outcome.verdict == "right", outcome
+
+
+@each_scenario
+def test_upstream(scenario):
+    installed = Version(version("stable-baselines3"))
+    outcome = scenario.run(UPSTREAM)
+    if scenario.symptom and Version(scenario.since or "0") <= installed < Version(scenario.fixed_in or "99"):
+        assert outcome.verdict != "right" and re.search(scenario.symptom, str(outcome)), outcome
+    else:
+        assert outcome.verdict == "right", outcome
