@@ -12,9 +12,9 @@ from sb3_shapefix.envs.adapt import adapt, single_env
 from sb3_shapefix.envs.api import GymnasiumApi, shield_wrappers
 from sb3_shapefix.errors import EnvContractError, ShapefixError
 from sb3_shapefix.her.describe import describe_relabelling, is_goal_env
-from sb3_shapefix.spaces.actions import ActionCodec, ActionKind, algorithms_for, obstacle
+from sb3_shapefix.spaces.actions import ActionCodec, ActionKind, MixedBox, algorithms_for, obstacle
 from sb3_shapefix.spaces.observations import ObservationCodec
-from sb3_shapefix.spaces.tree import categories, children, leaves, walk
+from sb3_shapefix.spaces.tree import categories, children, leaves, path_name, walk
 from sb3_shapefix.spaces.values import Misfit, Reader
 
 _MAX_EPISODE_STEPS = 500
@@ -118,6 +118,20 @@ def _network_view(env: gym.Env) -> Iterator[str]:
             yield f"actions of {kind.value}: {'unchanged' if actions.identity else actions.space}"
 
 
+def _advice(env: gym.Env) -> Iterator[str]:
+    """What trains, but probably less well than it could."""
+    actions = ActionCodec(env.action_space, ActionKind.ANY, "PPO").space
+    if isinstance(actions, spaces.Box) and not isinstance(actions, MixedBox):
+        low, high = actions.low.astype(float), actions.high.astype(float)
+        if np.any((low < high) & ((low > 0) | (high < 0) | (high - low > 20) | (high - low < 0.2))):
+            yield "On-policy algorithms start near -1..1, far from this action range: use wrappers.RescaleAction."
+    for path, part in leaves(env.observation_space):
+        if isinstance(part, spaces.Box) and len(part.shape) == 3:
+            in_bytes, up_to_255 = part.dtype == np.uint8, bool(np.all(part.high == 255))
+            if in_bytes != up_to_255:
+                yield f"{path_name('observation', path)} is not scaled as an image: that takes uint8 from 0 to 255."
+
+
 def _show(title: str, lines: Any) -> None:
     print(title, *(f"  {line}" for line in list(lines) or ["none"]), sep="\n")
 
@@ -129,7 +143,7 @@ def check_env(
     Run a few random episodes. Print the spaces, what the network sees, the algorithms that fit, repairs and faults.
 
     :param env: A single env, wrapped or not
-    :param warn: Whether to list the repairs too
+    :param warn: Whether to list advice and repairs too
     :param skip_render_check: Whether to leave ``render`` uncalled
     :param episodes: How many episodes to run, each of at most 500 steps
     :param seed: Seeds the env and the actions
@@ -152,6 +166,7 @@ def check_env(
         faults = trial.faults
         _show("Trial", [trial.summary()])
         if warn:
+            _show("Advice", _advice(env))
             _show("Repairs", trial.repairs())
     if not faults and is_goal_env(adapted := adapt(env)):
         lines, faults = describe_relabelling(adapted, seed)

@@ -266,6 +266,12 @@ def test_noise_reaches_each_entry(noise, n_envs, shape):
     assert venv.get_attr("actions")[-1][0].tolist() == [[1, -1, -1], [-1, 1, 1]]
 
 
+def test_one_noise_for_a_whole_vector_runs_as_upstream_with_a_warning():
+    with pytest.warns(sf.ShapefixWarning, match=r"move together. Give it shape \(2,\)"):
+        small("TD3", env := Toy(None, box(2)), action_noise=NormalActionNoise(np.full(1, 9), np.zeros(1))).learn(1)
+    assert env.actions[0].tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("shape", [(), (1,), (3,), (3, 2)])
 def test_other_noise_is_refused(shape):
     with pytest.raises(sf.InputError, match=r"sigma of shape \(6,\)"):

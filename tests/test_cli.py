@@ -85,6 +85,14 @@ def test_check_env_raises_after_its_report(env, message, capsys):
     assert message in capsys.readouterr().out
 
 
+def test_check_env_gives_advice(capsys):
+    sf.check_env(Toy(box(4, 4, 3, low=0, high=255), box(1, low=-1000, high=1000)))
+    report = capsys.readouterr().out
+    assert "RescaleAction" in report and "observation is not scaled as an image" in report
+    sf.check_env(Toy(box(4, 4, 3, low=0, high=255, dtype=np.uint8), box(1)))
+    assert "Advice\n  none" in capsys.readouterr().out
+
+
 def test_check_env_obeys_masks():
     class Masked(Toy):
         def action_masks(self):

@@ -87,6 +87,8 @@ def test_any_worker_exception_arrives():
     with pytest.raises(AttributeError, match="missing"):
         venv.get_attr("missing")
     venv.reset()
+    with pytest.raises(sf.InputError, match="no step to wait for"):
+        venv.step_wait()
     venv.step_async(np.array([0, 7]))
     venv.close()
     assert [process.exitcode for process in venv.processes] == [0, 0]
@@ -155,6 +157,24 @@ def test_four_values_under_a_wrapper_are_named():
     assert small("PPO", Four()).learn(8).num_timesteps == 8
     with pytest.raises(sf.EnvContractError, match=r"Four\.step\(\) returned four values.*AdaptEnv"):
         small("PPO", gym.wrappers.TimeLimit(Four(), 9)).learn(8)
+
+
+def test_a_users_wrappers_around_the_old_api_are_left_to_work():
+    class OldWrapper(gym.Wrapper):
+        def step(self, action):
+            observation, reward, done, info = self.env.step(action)
+            return observation, reward + 1, done, info
+
+    class Bridge(gym.Wrapper):
+        def reset(self, seed=None, options=None):
+            return self.env.reset(), {}
+
+        def step(self, action):
+            observation, reward, done, info = self.env.step(action)
+            return observation, reward + 1, False, done, info
+
+    for wrapper in OldWrapper, Bridge:
+        assert (small("DQN", wrapper(OldApi())).learn(8).replay_buffer.rewards[:8] == 1).all()
 
 
 def test_the_old_api_is_seeded():
@@ -232,6 +252,17 @@ def test_predict(name):
 )
 def test_predict_tells_a_batch_from_a_repair(declared, given, lead):
     assert small("PPO", Toy(box(*declared))).predict(np.zeros(given))[0].shape == lead
+
+
+def test_predict_never_guesses_at_a_batch():
+    with pytest.raises(sf.InputError, match=r"shape \(5,\), but"):
+        small("PPO", Toy(box(1))).predict(np.zeros(5))
+    predict = partial(small("PPO", Toy(spaces.Tuple([spaces.Discrete(3)] * 2), box(1))).predict, deterministic=True)
+    singly = [predict((0, 1))[0], predict([2, 2])[0]]
+    for batch in [(0, 1), (2, 2)], ([0, 2], [1, 2]):
+        np.testing.assert_allclose(predict(batch)[0], singly, atol=1e-7)
+    with pytest.raises(sf.InputError, match="rows could be envs or parts"):
+        predict(np.array([[0, 1], [2, 2]]))
 
 
 def test_predict_takes_fractions_only_from_vec_normalize():

@@ -32,7 +32,10 @@ class Intake:
             self._keys = set(space.spaces)
             if self._keys == set(codec.keys):  # else a wrapper has reworked the encoding, and only its output fits
                 self._codec, self._native_reader, self._outer = codec, Reader(native, "Pass", fractions), native
+                self._encoded_only = self._keys - {leaf.path[0] for leaf in codec.leaves if leaf.path}
                 self._sees_encoding = codec.space == space  # it does unless images are transposed, or frames stacked
+        # What a list must hold to be a batch of structured observations.
+        self._row_types = {spaces.Dict: (Mapping,), spaces.Tuple: (tuple, Mapping)}.get(type(self._outer), ())
 
     def read(self, observation: Any) -> tuple[Any, tuple[int, ...]]:
         """Return the observation, and its batch axes: ``()`` or ``(n,)``."""
@@ -41,11 +44,16 @@ class Intake:
                 observation = self._out_of_tuple(observation)
             if type(observation) is np.ndarray and observation.dtype.kind == "O":
                 observation = list(observation)
-            if isinstance(observation, list) and isinstance(self._outer, spaces.Dict) and observation:
+            if isinstance(observation, list) and observation and isinstance(observation[0], self._row_types):
                 rows = [self._reader.read(self.read(row)[0]) for row in observation]
                 return self._assemble([np.stack(column) for column in zip(*rows, strict=True)]), (len(rows),)
             if self._codec is not None and not self._is_encoded(observation):
                 values, lead = self._native_reader.read_one_or_batch(observation)
+                if lead and not isinstance(observation, tuple | Mapping) and isinstance(self._outer, spaces.Tuple):
+                    raise Misfit(
+                        "a table whose rows could be envs or parts of the Tuple. Pass a tuple with one batched array "
+                        "for each part, or a list of tuples."
+                    )
                 observation = self._codec.encode(values)
                 if self._sees_encoding:
                     return observation, lead
@@ -55,7 +63,9 @@ class Intake:
         return self._assemble([*map(np.asarray, values)]), lead
 
     def _is_encoded(self, observation: Any) -> bool:
-        return isinstance(observation, dict) and observation.keys() == self._keys
+        return isinstance(observation, dict) and (
+            observation.keys() == self._keys or not self._encoded_only.isdisjoint(observation)
+        )
 
     def _out_of_tuple(self, value: tuple[Any, ...]) -> Any:
         space = self._outer

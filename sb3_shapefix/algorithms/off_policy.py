@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import warnings
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from sb3_shapefix.algorithms.adapted import Adapted
 from sb3_shapefix.algorithms.guarded import Guarded
 from sb3_shapefix.algorithms.hindsight import Hindsight
 from sb3_shapefix.algorithms.normalized import with_floats
-from sb3_shapefix.errors import CheckpointError, InputError
+from sb3_shapefix.errors import CheckpointError, InputError, ShapefixWarning
 from sb3_shapefix.signatures import like
 
 
@@ -48,6 +49,11 @@ class AdaptedOffPolicy(Adapted, Guarded, Hindsight, OffPolicyAlgorithm):
         given, flat = noise.shape[1:] if n_envs > 1 else noise.shape, (math.prod(shape),)
         native = self.native_action_space
         full = native.shape if isinstance(native, spaces.Box) else flat
+        if noise.size == n_envs and len(full) == 1 < flat[0] and isinstance(native, spaces.Box):
+            # Upstream's own tests do this, so it goes on working, with the same numbers.
+            advice = f"action_noise gives one number, so all entries of an action move together. Give it shape {flat}."
+            warnings.warn(advice, ShapefixWarning, stacklevel=1)
+            return noise.reshape(n_envs, 1)
         if noise.size != n_envs * flat[0] or (flat != (1,) and given not in (flat, full, (1, *flat), (1, *full))):
             raise InputError(
                 f"action_noise() returned shape {given}, but an action has shape {full}. Give the noise a mean and a "

@@ -13,11 +13,19 @@ from sb3_shapefix.spaces.scalars import read_flag, read_reward
 from sb3_shapefix.spaces.values import FLOAT32_MAX, Misfit, brief, is_reset_pair
 
 _STEP_RESULT = "(observation, reward, terminated, truncated, info)"
+_LIBRARIES = ("gymnasium.", "stable_baselines3.", "sb3_contrib.")
 _UNPACKING_FOUR = "not enough values to unpack (expected 5, got 4)"
 
 
+def _resetter(env: gym.Env) -> gym.Env:
+    """The first layer whose ``reset`` does more than call the next one with both keywords."""
+    while isinstance(env, gym.Wrapper) and getattr(env.reset, "__func__", None) is gym.Wrapper.reset:
+        env = env.env
+    return env
+
+
 def _reset_keywords(env: gym.Env) -> set[str]:
-    parameters = inspect.signature(env.reset).parameters
+    parameters = inspect.signature(_resetter(env).reset).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name for name in ("seed", "options") if takes_any or name in parameters}
 
@@ -56,9 +64,7 @@ class GymnasiumApi(gym.Wrapper):
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         self._step_numbers = itertools.count(1)
-        if self._unknown_keywords:
-            kwargs = self._without_unknown(kwargs)
-        result: Any = self.env.reset(**kwargs)
+        result: Any = self._old_reset(kwargs) if self._unknown_keywords else self.env.reset(**kwargs)
         if not is_reset_pair(result, self.env.observation_space):
             self.api_repairs.add("reset() returns no info: an empty one is added")
             result = result, {}
@@ -67,7 +73,7 @@ class GymnasiumApi(gym.Wrapper):
         except Misfit as misfit:
             raise self.contract_error("reset()", misfit) from None
 
-    def _without_unknown(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _old_reset(self, kwargs: dict[str, Any]) -> Any:
         if "seed" in self._unknown_keywords and kwargs.get("seed") is not None:
             self.api_repairs.add("reset() takes no seed: np_random is seeded, and seed() is called if there is one")
             gym.Env.reset(self.unwrapped, seed=kwargs["seed"])
@@ -75,7 +81,8 @@ class GymnasiumApi(gym.Wrapper):
                 seed(kwargs["seed"])
         # Options that were given are passed on, so that Python names them and they are not silently lost.
         unused = {"seed"} if kwargs.get("options") else {"seed", "options"}
-        return {name: value for name, value in kwargs.items() if name not in unused & self._unknown_keywords}
+        known = {name: value for name, value in kwargs.items() if name not in unused & self._unknown_keywords}
+        return _resetter(self.env).reset(**known)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         number = next(self._step_numbers)
@@ -128,6 +135,8 @@ def shield_wrappers(env: gym.Env) -> None:
     """Put a :class:`GymnasiumApi` below those wrappers of ``env`` that would trip over a mistake before we see it."""
     while isinstance(env, gym.Wrapper) and not isinstance(env.env, GymnasiumApi):
         inner = env.env
-        if isinstance(env, Monitor) or "seed" not in _reset_keywords(inner):
+        # A wrapper of the user's may be written for the old API, or be their own bridge to the new one.
+        stock = all(method.__module__.startswith(_LIBRARIES) for method in (type(env).reset, type(env).step))
+        if stock and (isinstance(env, Monitor) or "seed" not in _reset_keywords(inner)):
             env.env = GymnasiumApi(inner)
         env = inner

@@ -14,6 +14,7 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env.subproc_vec_env import _worker
 
 from sb3_shapefix.envs.adapt import adapt
+from sb3_shapefix.errors import InputError
 
 
 class WorkerTraceback(Exception):
@@ -69,6 +70,8 @@ class _Line:
         self._unread = True
 
     def recv(self) -> Any:
+        if not self._unread:
+            raise InputError("SubprocVecEnv has no step to wait for. Call step_wait() right after step_async().")
         reply = self._connection.recv()
         self._unread = False
         if isinstance(reply, _Failure):

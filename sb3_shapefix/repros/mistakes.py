@@ -76,7 +76,7 @@ _refusal_scenario(
 )
 def diverging_loss(library: Library) -> str:
     model = small(library, "DQN", Toy(), learning_rate=1e30, target_update_interval=1)
-    with refused("NaN or infinity", "at step"):
+    with refused("NaN or infinity", "at timestep"):
         model.learn(40)
     return judge(np.isfinite(model.policy.parameters_to_vector()).all(), "stopped while the weights were finite")
 

@@ -140,7 +140,11 @@ class LeafReader:
             return np.moveaxis(array, -1, -3)
         if not _only_reshaped(given, self.shape):
             size = math.prod(self.shape)
-            fix = "Put its axes in that order" if math.prod(given) == size else f"{self._verb} {size} values"
+            fix = (
+                "Put its axes in that order"
+                if math.prod(given) == size
+                else f"{self._verb} {size} value{'s' * (size != 1)}"
+            )
             raise Misfit(
                 f"{self.name} with shape {given}, but {self._declared} has shape {self.shape}. "
                 f"{fix}, or declare shape={given}."
@@ -238,8 +242,8 @@ class Reader:
         if lead is not None:
             return lead
         leaf, array = pairs[0]
-        with_axis = array.ndim > len(leaf.shape) and leaf.fits(array.shape[1:])
-        return array.shape[:1] if with_axis or (not leaf.fits(array.shape) and leaf.fits(array.shape[1:])) else ()
+        rows_fit = array.ndim > 1 and leaf.fits(array.shape[1:])
+        return array.shape[:1] if rows_fit and (array.ndim > len(leaf.shape) or not leaf.fits(array.shape)) else ()
 
     def _split(self, value: Any, plan: Any, found: list[Any]) -> list[Any]:
         named, path, parts = plan
