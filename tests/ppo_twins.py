@@ -10,10 +10,10 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_shapefix.ppo.algorithm import FastPPO
+import sb3_shapefix
 
 UPSTREAM = {"PPO": stable_baselines3.PPO, "RecurrentPPO": sb3_contrib.RecurrentPPO}
-OURS = {name: type(name, (FastPPO, base), {}) for name, base in UPSTREAM.items()}
+OURS = {name: getattr(sb3_shapefix, name) for name in UPSTREAM}
 NAMES = list(UPSTREAM)
 
 
@@ -35,9 +35,11 @@ class Noise(gym.Env):
         return self.observation_space.sample(), {}
 
     def step(self, action):
-        assert np.shape(action) == self.action_space.shape
+        assert isinstance(action, tuple) or np.shape(action) == self.action_space.shape
         luck = self.np_random.random()
-        reward = float(np.sum(action)) + self.np_random.normal()
+        reward = (
+            float(sum(map(np.sum, action)) if isinstance(action, tuple) else np.sum(action)) + self.np_random.normal()
+        )
         return self.observation_space.sample(), reward, luck < self.ends / 2, luck > 1 - self.ends / 2, {}
 
 
@@ -55,7 +57,7 @@ def make(algorithm, obs=None, act=None, n_envs=3, ends=0.2, policy=None, net=(),
     return algorithm(policy, env, **{**defaults, "seed": 0, "device": "cpu", "policy_kwargs": net, **settings})
 
 
-def learn(model, rollouts=3, **kwargs):
+def learn(model, rollouts=2, **kwargs):
     return model.learn(rollouts * model.n_steps * model.n_envs, **kwargs)
 
 

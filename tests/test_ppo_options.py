@@ -5,13 +5,13 @@ import pytest
 import sb3_contrib
 import torch as th
 from gymnasium import spaces
-from ppo_twins import NAMES, box, match
+from ppo_twins import NAMES, OURS, assert_same, box, learn, make, match, outcome
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from torch import nn
 
 from sb3_shapefix.networks import dense
 from sb3_shapefix.networks.allowlist import build_kernel
-from sb3_shapefix.ppo import algorithm, learners
+from sb3_shapefix.ppo import adam, algorithm, learners
 
 IMAGE = spaces.Box(0, 255, (1, 36, 36), np.uint8)
 
@@ -73,7 +73,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch 
 @pytest.fixture(params=["kernel", "autograd"])
 def either_way(request, monkeypatch):
     if request.param == "autograd":
-        monkeypatch.setattr(algorithm, "build_kernel", lambda policy: None)
+        for module in algorithm, learners:
+            monkeypatch.setattr(module, "build_kernel", lambda policy: None)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -111,14 +112,38 @@ def test_target_kl(name, either_way, capsys):
     model = match(name, target_kl=2e-4, n_epochs=6, verbose=1, ignore=ignore)
     stops = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Early stopping")]
     assert stops and stops[: len(stops) // 2] == stops[len(stops) // 2 :]
-    assert model._n_updates < 3 * 6
+    assert model._n_updates < 2 * 6
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_routes_of_wide_networks(name, monkeypatch):
     monkeypatch.setattr(dense, "_ONE_THREAD", 0)
-    monkeypatch.setattr(learners, "_JOIN_LIMIT", 0)
+    monkeypatch.setattr(adam, "_JOIN_LIMIT", 0)
     assert build_kernel(match(name, act=box(2)).policy)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_default_networks(name):
+    match(name, lambda model: learn(model, 3), policy_kwargs=None, learning_rate=3e-4, batch_size=36, n_epochs=3)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"act": spaces.Tuple([spaces.Discrete(3), box(2), spaces.MultiDiscrete([2, 4])])},
+        {"obs": spaces.Dict({"arm.q": box(2), "values": spaces.MultiDiscrete([2, 3])})},
+        {"obs": spaces.MultiDiscrete([2, 3]), "act": spaces.MultiBinary(3)},
+    ],
+    ids=["mixed actions", "awkward keys", "multi-discrete and multi-binary"],
+)
+def test_the_kernel_agrees_with_autograd_where_upstream_cannot_go(name, settings):
+    fast = learn(make(OURS[name], **settings))
+    expected = outcome(fast)
+    plain = make(OURS[name], **settings)
+    plain.policy.register_forward_hook(lambda *args: None)
+    assert build_kernel(fast.policy) and not build_kernel(plain.policy)
+    assert_same(outcome(learn(plain)), expected)
 
 
 @pytest.mark.skipif(not th.cuda.is_available(), reason="needs CUDA")

@@ -85,7 +85,7 @@ class _Builder:
         _require(is_plain(module) and inherits(module, nn.LSTM, *_CALL))
         names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
         depths = range(module.num_layers)
-        return Lstm([LstmLayer(*(self.weight(module, f"{name}_l{depth}") for name in names)) for depth in depths])
+        return [LstmLayer(*(self.weight(module, f"{name}_l{depth}") for name in names)) for depth in depths]
 
     def head(self, policy: Any) -> heads.Head:
         distribution = policy.action_dist
@@ -130,6 +130,7 @@ class _Builder:
             lstm_actor = self.lstm(policy.lstm_actor)
             if policy.lstm_critic is not None:
                 lstm_critic = self.lstm(policy.lstm_critic)
+                _require([layer.size for layer in lstm_critic] == [layer.size for layer in lstm_actor])
             elif not (shared_lstm := policy.shared_lstm):
                 critic.insert(0, policy.critic)
         actor = self.mlp(mlp_extractor.policy_net, policy.action_net)

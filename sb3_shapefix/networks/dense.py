@@ -19,11 +19,29 @@ ZERO, ONE = np.zeros((), np.float32), np.ones((), np.float32)
 def matmul(left: np.ndarray, right: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """Multiply two float32 matrices, with whichever of NumPy and torch suits their size."""
     if len(left) * right.size < _ONE_THREAD:
-        return left.dot(right, out)
+        # `dot` is the quicker call, but copies a matrix that has gaps between its rows.
+        return left.dot(right, out) if left.flags.forc else np.matmul(left, right, out)
     if out is None:
         out = np.empty((len(left), right.shape[1]), np.float32)
-    th.mm(th.from_numpy(left), th.from_numpy(right), out=th.from_numpy(out))
+    if left.strides[0] < left.strides[1] and right.shape[1] <= 32:
+        # On a transposed matrix times a narrow one, torch is several times slower than on the transposed problem.
+        out[:] = th.mm(th.from_numpy(right.T), th.from_numpy(left.T)).numpy().T
+    else:
+        th.mm(th.from_numpy(left), th.from_numpy(right), out=th.from_numpy(out))
     return out
+
+
+def interleaved(matrices: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Make a function from ``(n_rows * n_matrices, width)`` that multiplies row ``i`` by matrix ``i % n_matrices``."""
+    tensor, shape = th.from_numpy(matrices), (-1, *matrices.shape[:2])
+    most_rows = len(matrices) * _ONE_THREAD / matrices[0].size
+
+    def multiply(rows: np.ndarray) -> np.ndarray:
+        left = rows.reshape(shape).swapaxes(0, 1)
+        product = left @ matrices if len(rows) < most_rows else th.bmm(th.from_numpy(left), tensor).numpy()
+        return product.swapaxes(0, 1).reshape(len(rows), -1)
+
+    return multiply
 
 
 @lru_cache(maxsize=16)
@@ -34,7 +52,8 @@ def _ones(size: int) -> np.ndarray:
 def sum_rows(matrix: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """``matrix.sum(axis=0)``, three times as fast on a small matrix."""
     if matrix.size < _ONE_THREAD:
-        return _ones(len(matrix)).dot(matrix, out)
+        ones = _ones(len(matrix))
+        return ones.dot(matrix, out) if matrix.flags.forc else np.matmul(ones, matrix, out)
     return matrix.sum(axis=0, out=out)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from sb3_shapefix.networks.dense import Mlp, Weight
 from sb3_shapefix.networks.features import Features
 from sb3_shapefix.networks.heads import Head
-from sb3_shapefix.networks.lstm import Lstm, Packing, State, restart
+from sb3_shapefix.networks.lstm import Lstm, State, restart, step, unroll
 from sb3_shapefix.networks.sequences import Sequences
 
 #: Takes the gradients of the values, of the log-probabilities and of the mean entropy, and writes the parameters'
@@ -21,6 +21,13 @@ Evaluation = tuple[np.ndarray, np.ndarray, float | None, Backward]
 
 class NonFiniteOutput(Exception):
     """The actor gave NaN or infinity, so there is no distribution to draw from."""
+
+
+def finite(output: np.ndarray) -> np.ndarray:
+    """Return ``output``, unless it holds NaN or infinity."""
+    if not math.isfinite(np.vdot(output, output)) and not np.isfinite(output).all():
+        raise NonFiniteOutput
+    return output
 
 
 @dataclass
@@ -45,13 +52,10 @@ class Kernel:
 
     def _actor(self, features: np.ndarray, state: Any, episode_starts: Any) -> tuple[np.ndarray, np.ndarray, Any]:
         if self.lstm_actor:
-            state = self.lstm_actor.step(features, restart(state, episode_starts))
+            state = step(self.lstm_actor, features, restart(state, episode_starts))
             features = state[0][-1]
         trace = self.actor.forward(features)
-        out = trace[-1]
-        if not math.isfinite(np.vdot(out, out)) and not np.isfinite(out).all():
-            raise NonFiniteOutput
-        return out, trace[-2], state
+        return finite(trace[-1]), trace[-2], state
 
     @np.errstate(all="ignore")
     def predict(
@@ -68,7 +72,7 @@ class Kernel:
         """``policy.forward``: return actions, values, log-probabilities, and the actor's and critic's next states."""
         features = self.features(observations)
         out, latent, pi = self._actor(features, pi, episode_starts)
-        vf = self.lstm_critic.step(features, restart(vf, episode_starts)) if self.lstm_critic else pi
+        vf = step(self.lstm_critic, features, restart(vf, episode_starts)) if self.lstm_critic else pi
         values = self.critic.forward(vf[0][-1] if self.lstm_critic or self.shared_lstm else features)[-1]
         actions = self.head.sample(out, latent)
         return actions, values, self.head.log_prob(out, latent, actions), pi, vf
@@ -78,29 +82,25 @@ class Kernel:
         """Return values of shape ``(n_rows, 1)``."""
         features = self.features(observations)
         if lstm := self.lstm_actor if self.shared_lstm else self.lstm_critic:
-            features = lstm.step(features, restart(state, episode_starts))[0][-1]
+            features = step(lstm, features, restart(state, episode_starts))[0][-1]
         return self.critic.forward(features)[-1]
 
     def evaluate(self, observations: Any, actions: np.ndarray, sequences: Sequences | None) -> Evaluation:
         """``policy.evaluate_actions``, on rows without padding."""
         latent_pi = latent_vf = features = self.features(observations)
-        if self.lstm_actor:
+        lstms = [lstm for lstm in (self.lstm_actor, self.lstm_critic) if lstm]
+        if lstms:
             assert sequences is not None
-            packing, starts = Packing(sequences.lengths), sequences.episode_starts
-            latent_pi, memory_pi = self.lstm_actor.forward(features, restart(sequences.pi, starts), packing)
-            if self.lstm_critic:
-                latent_vf, memory_vf = self.lstm_critic.forward(features, restart(sequences.vf, starts), packing)
-            elif self.shared_lstm:
-                latent_vf = latent_pi
+            states = [restart(state, sequences.episode_starts) for state in (sequences.pi, sequences.vf)[: len(lstms)]]
+            latents, lstm_backward = unroll(lstms, features, states, sequences.lengths)
+            latent_pi, latent_vf = latents[0], latents[-1] if self.lstm_critic or self.shared_lstm else features
         actor, critic = self.actor.forward(latent_pi), self.critic.forward(latent_vf)
         log_prob, entropy, head_backward = self.head.evaluate(actor[-1], actor[-2], actions)
 
         def backward(d_values: np.ndarray, d_log_prob: np.ndarray, d_entropy: float) -> None:
-            grad = self.critic.backward(critic, d_values[:, None], to_input=self.lstm_critic is not None)
-            if self.lstm_critic:
-                self.lstm_critic.backward(memory_vf, grad, packing)
-            grad = self.actor.backward(actor, head_backward(d_log_prob, d_entropy), self.lstm_actor is not None)
-            if self.lstm_actor:
-                self.lstm_actor.backward(memory_pi, grad, packing)
+            d_latent_vf = self.critic.backward(critic, d_values[:, None], to_input=len(lstms) == 2)
+            d_latent_pi = self.actor.backward(actor, head_backward(d_log_prob, d_entropy), to_input=bool(lstms))
+            if lstms:
+                lstm_backward([d_latent_pi, d_latent_vf][: len(lstms)])
 
         return critic[-1][:, 0], log_prob, entropy, backward

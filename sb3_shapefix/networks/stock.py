@@ -40,7 +40,7 @@ class Watch:
         self._policy = policy
         self._distribution = getattr(policy, "action_dist", None)
         self._tables = [table for table in hook_tables(policy) if not table]
-        self._attributes = [vars(module) for module in modules]
+        self._attributes = [vars(part) for part in (*modules, self._distribution) if part is not None]
         self._sizes = list(map(len, self._attributes))
         self._children = [module._modules for module in modules if module._modules]
         self._known_children = [children.copy() for children in self._children]

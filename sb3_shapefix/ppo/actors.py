@@ -5,12 +5,15 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, RecurrentRolloutBuffer
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.utils import obs_as_tensor
 
-from sb3_shapefix.networks.kernel import Kernel
+from sb3_shapefix.networks.kernel import Kernel, finite
 from sb3_shapefix.networks.stock import inherits
+
+_RECURRENT_BUFFERS = (RecurrentRolloutBuffer, RecurrentDictRolloutBuffer)
 
 
 def bound(policy: Any, actions: np.ndarray) -> np.ndarray:
@@ -40,7 +43,8 @@ class Actor:
         with th.no_grad():
             obs_tensor = obs_as_tensor(obs, self.device)
             actions, values, log_probs, *states = self.policy(obs_tensor, *self._memory(lstm_states, episode_starts))
-        actions = actions.cpu().numpy().reshape(self.batch_shape)
+        # torch.compile turns off the checks in torch's own distributions.
+        actions = finite(actions.cpu().numpy()).reshape(self.batch_shape)
         return obs_tensor, actions, values, log_probs, states[0] if states else None
 
     def predict_values(self, obs_tensor: Any, lstm_state: Any, episode_starts: np.ndarray) -> th.Tensor:
@@ -73,7 +77,9 @@ class KernelActor(Actor):
     def __init__(self, policy: Any, buffer: RolloutBuffer, kernel: Kernel) -> None:
         super().__init__(policy, buffer)
         self.kernel = kernel
-        self.stock_buffer = inherits(buffer, RolloutBuffer, "add") or inherits(buffer, DictRolloutBuffer, "add")
+        self.stock_buffer = any(inherits(buffer, stock, "add") for stock in (RolloutBuffer, DictRolloutBuffer))
+        # A recurrent buffer's `add` calls the next one, which in a subclass could be a mixin's.
+        self.stock_buffer |= type(buffer) in _RECURRENT_BUFFERS and inherits(buffer, type(buffer), "add")
 
     def act(self, obs: Any, lstm_states: Any, episode_starts: np.ndarray) -> tuple[Any, np.ndarray, Any, Any, Any]:
         pi, vf = (None, None) if lstm_states is None else map(_arrays, lstm_states)
@@ -99,5 +105,8 @@ class KernelActor(Actor):
             buffer.observations[row] = obs.reshape(buffer.observations.shape[1:])
         buffer.actions[row] = actions.reshape(buffer.n_envs, -1)
         buffer.values[row], buffer.log_probs[row] = self.values[:, 0], self.log_probs
+        if lstm_states is not None:
+            buffer.hidden_states_pi[row], buffer.cell_states_pi[row] = _arrays(lstm_states.pi)
+            buffer.hidden_states_vf[row], buffer.cell_states_vf[row] = _arrays(lstm_states.vf)
         buffer.pos += 1
         buffer.full = buffer.pos == buffer.buffer_size

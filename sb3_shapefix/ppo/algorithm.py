@@ -1,7 +1,6 @@
 """The mixin that gives PPO and RecurrentPPO their rollouts, updates and predictions."""
 
 import math
-import warnings
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +12,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import explained_variance, obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_shapefix.errors import ShapefixWarning
 from sb3_shapefix.networks.allowlist import build_kernel, predicts_as_upstream
-from sb3_shapefix.networks.kernel import Kernel, NonFiniteOutput
+from sb3_shapefix.networks.kernel import Kernel, NonFiniteOutput, finite
 from sb3_shapefix.networks.sequences import stand_in
 from sb3_shapefix.networks.stock import Watch
 from sb3_shapefix.ppo import memory
@@ -93,7 +91,7 @@ class FastPPO(Base):
             self.policy.reset_noise(env.num_envs)
         callback.on_rollout_start()
 
-        lstm_states = deepcopy(getattr(self, "_last_lstm_states", None))
+        states = deepcopy(getattr(self, "_last_lstm_states", None))
         discrete = isinstance(self.action_space, spaces.Discrete)
         self._survey = survey = None  # Look at everything afresh once a rollout; the watch sees to the rest.
         n_steps = 0
@@ -105,15 +103,16 @@ class FastPPO(Base):
                 self.policy.reset_noise(env.num_envs)
 
             try:
-                obs_tensor, actions, values, log_probs, lstm_states = actor.act(
-                    self._last_obs, lstm_states, self._last_episode_starts
+                obs_tensor, actions, values, log_probs, states = actor.act(
+                    self._last_obs, states, self._last_episode_starts
                 )
             except (NonFiniteOutput, ValueError) as error:
                 if not is_non_finite_output(error):
                     raise
                 raise diverged(self, "collect_rollouts", {"the observation": self._last_obs}, {}, _OUTPUT) from error
-            if lstm_states is not None:
-                episode_starts = th.tensor(self._last_episode_starts, dtype=th.float32, device=self.device)
+            if states is not None:  # For callbacks, which must not find these names under PPO
+                lstm_states = states
+                episode_starts = th.as_tensor(self._last_episode_starts.astype(np.float32), device=self.device)
             clipped_actions = bound(self.policy, actions)
 
             new_obs, rewards, dones, infos = env.step(clipped_actions)
@@ -132,24 +131,22 @@ class FastPPO(Base):
                     and infos[idx].get("terminal_observation") is not None
                 ):
                     terminal_obs = self.policy.obs_to_tensor(infos[idx]["terminal_observation"])[0]
-                    terminal_lstm_state = lstm_states and tuple(
-                        s[:, idx : idx + 1].contiguous() for s in lstm_states.vf
-                    )
+                    terminal_lstm_state = states and tuple(s[:, idx : idx + 1].contiguous() for s in states.vf)
                     terminal_value = actor.predict_values(terminal_obs, terminal_lstm_state, np.zeros(1, bool))[0]
                     rewards[idx] += self.gamma * np.float32(terminal_value.item())
 
             if discrete:
                 actions = actions.reshape(-1, 1)
             step = (self._last_obs, actions, rewards, self._last_episode_starts)
-            actor.store(step, values, log_probs, lstm_states and self._last_lstm_states)
+            actor.store(step, values, log_probs, states and self._last_lstm_states)
             self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
-            if lstm_states is not None:
-                self._last_lstm_states: Any = lstm_states
+            if states is not None:
+                self._last_lstm_states: Any = states
 
         actor = self._actor(self._surveyed().kernel, rollout_buffer)
-        values = actor.predict_values(obs_as_tensor(new_obs, self.device), lstm_states and lstm_states.vf, dones)  # type: ignore[arg-type]
+        values = actor.predict_values(obs_as_tensor(new_obs, self.device), states and states.vf, dones)  # type: ignore[arg-type]
         compute_returns_and_advantage(rollout_buffer, values, dones)
-        if lstm_states is None:  # RecurrentPPO's callbacks keep the locals of the last step.
+        if states is None:  # RecurrentPPO's callbacks keep the locals of the last step.
             callback.update_locals(locals())
         callback.on_rollout_end()
         return True
@@ -169,7 +166,7 @@ class FastPPO(Base):
         n_rows = min(self.batch_size or math.inf, buffer.buffer_size * buffer.n_envs)
         history: list[Losses] = []
         with (
-            learner_for(self.policy, self._surveyed().kernel, self.max_grad_norm, int(n_rows)) as learner,
+            learner_for(self.policy, self.max_grad_norm, int(n_rows)) as learner,
             np.errstate(all="ignore"),  # The results are checked instead.
         ):
             for epoch in range(self.n_epochs):
@@ -249,7 +246,7 @@ class FastPPO(Base):
             if state is None and episode_start is None:
                 self._stateless_calls += 1
                 if self._stateless_calls == 2:
-                    warnings.warn(memory.FORGETTING, ShapefixWarning, stacklevel=3)
+                    memory.warn_of_forgetting()
             elif self._stateless_calls == 1:
                 self._stateless_calls = 0
             if survey.stock_predict or memory.is_lstm_state(state):
@@ -259,9 +256,9 @@ class FastPPO(Base):
 
         try:
             if survey.kernel is None or not survey.stock_predict:
-                return (stand_in(policy) if recurrent else policy).predict(
-                    observation, state, episode_start, deterministic
-                )
+                predictor = stand_in(policy) if recurrent else policy
+                actions, state = predictor.predict(observation, state, episode_start, deterministic)
+                return finite(actions), state
             if policy.training:
                 policy.set_training_mode(False)
             actions, state = survey.kernel.predict(observation, state, episode_start, deterministic)

@@ -10,13 +10,11 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_shapefix.networks.allowlist import build_kernel
-from sb3_shapefix.networks.kernel import Evaluation, Kernel
+from sb3_shapefix.networks.kernel import Evaluation
 from sb3_shapefix.networks.sequences import evaluate_sequences
 from sb3_shapefix.ppo import adam
 from sb3_shapefix.ppo.minibatches import Minibatch
 
-# Up to this many weights, Adam's cost is per tensor, so it pays to step them as one.
-_JOIN_LIMIT = 100_000
 # Beyond this many activations in one layer, torch's threads gain more than its dispatch costs.
 _ACTIVATION_LIMIT = 2**19
 
@@ -27,7 +25,7 @@ class AutogradLearner:
     def __init__(self, policy: Any, max_grad_norm: float) -> None:
         self.policy, self.max_grad_norm = policy, max_grad_norm
         self.device, self.parameters = policy.device, list(policy.parameters())
-        self.fusable = adam.is_fusable(policy.optimizer)
+        self.plain_adam = adam.is_plain(policy.optimizer)
 
     def evaluate(self, batch: Minibatch) -> Evaluation:
         if isinstance(batch.observations, dict):
@@ -69,7 +67,7 @@ class AutogradLearner:
         return self.max_grad_norm / (norm + 1e-6)
 
     def step(self) -> None:
-        if self.fusable:
+        if self.plain_adam:
             adam.fused_step(self.policy.optimizer)
         else:
             self.policy.optimizer.step()
@@ -85,43 +83,31 @@ class KernelLearner(AutogradLearner):
 
     def __init__(self, policy: Any, max_grad_norm: float, parameters: list[th.Tensor], cleanup: ExitStack) -> None:
         super().__init__(policy, max_grad_norm)
-        self.parameters, self.cleanup = parameters, cleanup
         optimizer = policy.optimizer
         optimizer.zero_grad()
-        self.grad = th.zeros(sum(parameter.numel() for parameter in parameters), dtype=th.float32, device="cpu")
-        self.grad_array = self.grad.numpy()
-        for parameter, grad in zip(parameters, adam.views(self.grad, parameters), strict=True):
+        self.grad = np.zeros(sum(parameter.numel() for parameter in parameters), np.float32)
+        for parameter, grad in zip(parameters, adam.views(th.from_numpy(self.grad), parameters), strict=True):
             parameter.grad = grad
-
-        self.vector: th.Tensor | None = None
-        self.state: list[th.Tensor] = []
-        if self.fusable and len(optimizer.param_groups) == 1 and len(self.grad) <= _JOIN_LIMIT:
-            ages = {float(optimizer.state.get(parameter, {}).get("step", 0)) for parameter in parameters}
-            if len(ages) == 1:
-                self.vector = cleanup.enter_context(adam.joined(parameters))
+        self.joined = (
+            adam.JoinedAdam(optimizer, parameters, cleanup) if adam.JoinedAdam.fits(optimizer, parameters) else None
+        )
         self.kernel: Any = build_kernel(policy)  # Anew, on the memory that the weights and gradients have now
 
     def evaluate(self, batch: Minibatch) -> Evaluation:
         return self.kernel.evaluate(batch.observations, batch.actions, batch.sequences)
 
     def clip_gradient(self) -> bool:
-        grad = self.grad_array
-        norm = math.sqrt(self.grad.dot(self.grad) if self.vector is None else grad.dot(grad))
+        grad: Any = self.grad if self.joined else th.from_numpy(self.grad)  # Torch's threads pay on a long vector.
+        norm = math.sqrt(grad.dot(grad))
         if math.isfinite(norm) and (scale := self._scale(norm)) < 1:
             grad *= scale
         return math.isfinite(norm)
 
     def step(self) -> None:
-        if self.vector is None:
-            return super().step()
-        optimizer = self.policy.optimizer
-        if not self.state:
-            state = adam.state_of(optimizer, self.parameters)
-            exp_avg, exp_avg_sq, steps = (self.cleanup.enter_context(adam.joined(tensors)) for tensors in state)
-            self.state, self.steps = [exp_avg, exp_avg_sq, steps[0]], steps.numpy()
-        self.steps += 1
-        exp_avg, exp_avg_sq, step = self.state
-        adam.apply(optimizer.param_groups[0], [self.vector], [self.grad], [exp_avg], [exp_avg_sq], [step])
+        if self.joined:
+            self.joined.step(self.grad)
+        else:
+            super().step()
 
 
 def _can_train(policy: Any, parameters: list[th.Tensor], n_rows: int) -> bool:
@@ -140,8 +126,9 @@ def _can_train(policy: Any, parameters: list[th.Tensor], n_rows: int) -> bool:
 
 
 @contextmanager
-def learner_for(policy: Any, kernel: Kernel | None, max_grad_norm: float, n_rows: int) -> Iterator[AutogradLearner]:
+def learner_for(policy: Any, max_grad_norm: float, n_rows: int) -> Iterator[AutogradLearner]:
     """The fastest learner that is exact for ``policy`` as it is now, for minibatches of ``n_rows``."""
+    kernel = build_kernel(policy)
     parameters = [weight.parameter for weight in kernel.weights] if kernel else []
     with ExitStack() as cleanup:
         if kernel and _can_train(policy, parameters, n_rows):

@@ -1,14 +1,16 @@
 """Check the ``state`` and ``episode_start`` given to a recurrent ``predict``."""
 
 import math
+import sys
+import warnings
 from typing import Any
 
 import numpy as np
 
-from sb3_shapefix.errors import InputError
+from sb3_shapefix.errors import InputError, ShapefixWarning
 from sb3_shapefix.networks.lstm import State
 
-FORGETTING = """\
+_FORGETTING = """\
 predict() was called again with neither `state` nor `episode_start`, so the LSTM forgets everything between steps. \
 Pass its state back in:
 
@@ -17,6 +19,14 @@ Pass its state back in:
         action, state = model.predict(obs, state=state)
 
 With a VecEnv, also pass `episode_start=dones`. To start afresh on purpose, pass `episode_start=True` for each env."""
+
+
+def warn_of_forgetting() -> None:
+    """Warn, at the first caller outside this package."""
+    level = 1
+    while sys._getframe(level - 1).f_globals.get("__name__", "").startswith("sb3_shapefix."):
+        level += 1
+    warnings.warn(_FORGETTING, ShapefixWarning, stacklevel=level)
 
 
 def checked_state(state: Any, shape: tuple[int, int, int]) -> State:
