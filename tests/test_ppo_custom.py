@@ -158,6 +158,15 @@ def test_a_subclass_that_only_builds_is_fast(name):
     assert build_kernel(match(name, policy=Policy).policy)
 
 
+def test_an_extractor_with_a_lazy_layer():
+    class Extractor(FlattenExtractor):
+        def __init__(self, observation_space):
+            super().__init__(observation_space)
+            self.flatten = nn.LazyLinear(3)
+
+    match("PPO", net={"features_extractor_class": Extractor, "ortho_init": False})
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_an_overridden_evaluation(name):
     class Policy(POLICIES[name]):

@@ -45,7 +45,10 @@ class Watch:
         self._children = [module._modules for module in modules if module._modules]
         self._known_children = [children.copy() for children in self._children]
         self._slots: list[tuple[dict, str]] = [
-            (module._parameters, name) for module in modules for name, _ in module.named_parameters(recurse=False)
+            (module._parameters, name)
+            for module in modules
+            for name, parameter in module._parameters.items()
+            if parameter is not None and not nn.parameter.is_lazy(parameter)
         ]
         self._addresses = [table[name].data_ptr() for table, name in self._slots]
 
@@ -54,7 +57,7 @@ class Watch:
         try:
             return (
                 policy is self._policy
-                and policy.action_dist is self._distribution
+                and getattr(policy, "action_dist", None) is self._distribution
                 and not any(self._tables)
                 and list(map(len, self._attributes)) == self._sizes
                 and self._children == self._known_children

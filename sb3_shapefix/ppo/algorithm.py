@@ -249,9 +249,9 @@ class FastPPO(Base):
                     memory.warn_of_forgetting()
             elif self._stateless_calls == 1:
                 self._stateless_calls = 0
-            if survey.stock_predict or memory.is_lstm_state(state):
-                n_envs, (n_layers, _, hidden_size) = len(sample) if batched else 1, policy.lstm_hidden_state_shape
-                state = memory.checked_state(state, (n_layers, n_envs, hidden_size))
+            if layout := policy.lstm_hidden_state_shape if survey.stock_predict else memory.layout_of(state):
+                n_envs = len(sample) if batched else 1
+                state = memory.checked_state(state, (layout[0], n_envs, layout[2]))
                 episode_start = memory.checked_episode_start(episode_start, n_envs)
 
         try:

@@ -74,10 +74,7 @@ def checked_episode_start(episode_start: Any, n_envs: int) -> np.ndarray:
     return flags.astype(bool, copy=False)
 
 
-def is_lstm_state(state: Any) -> bool:
-    """Whether ``state`` is laid out as upstream's is. A policy with its own ``predict`` may keep another kind."""
-    return (
-        isinstance(state, tuple)
-        and [np.shape(part) for part in state[1:]] == [np.shape(state[0])]
-        and np.ndim(state[0]) == 3
-    )
+def layout_of(state: Any) -> tuple[int, ...] | None:
+    """The shape of ``state``'s arrays if it is laid out as upstream's. A policy's own ``predict`` may differ."""
+    shapes = [getattr(part, "shape", ()) for part in state] if isinstance(state, tuple) else []
+    return shapes[0] if len(shapes) == 2 and shapes[0] == shapes[1] and len(shapes[0]) == 3 else None
