@@ -17,7 +17,9 @@ from sb3_shapefix.her.functions import GoalCallable, NeedsInfo, Pairs
 from sb3_shapefix.her.layout import REWARD, TERMINATED
 from sb3_shapefix.her.normalization import restore_terminal
 from sb3_shapefix.her.review import ReviewedStore
-from sb3_shapefix.her.stages import ACHIEVED, DESIRED
+from sb3_shapefix.her.stages import ACHIEVED
+
+_CPU = th.device("cpu")
 
 
 class HerReplayBuffer(ReviewedStore):
@@ -160,6 +162,9 @@ class HerReplayBuffer(ReviewedStore):
         virtual = self._get_virtual_samples(rows[n_real:], envs[n_real:], env)
         return DictReplayBufferSamples(*map(_concatenate, real, virtual))
 
+    def to_torch(self, array: np.ndarray, copy: bool = True) -> th.Tensor:
+        return super().to_torch(array, copy) if copy or self.device != _CPU else th.from_numpy(array)
+
     def _get_real_samples(
         self, batch_indices: np.ndarray, env_indices: np.ndarray, env: VecNormalize | None = None
     ) -> DictReplayBufferSamples:
@@ -207,15 +212,14 @@ class HerReplayBuffer(ReviewedStore):
         goals = relabeller.read(ACHIEVED, sampled if isinstance(sampled, dict) else {achieved_keys[0]: sampled})
         achieved = relabeller.read(ACHIEVED, {key: next_obs[key][chosen] for key in achieved_keys})
         pursued = {key: obs[key][chosen] for key in desired_keys}
-        new_goals = shown_next = goals[-1]
+        next_goals = goals
         if not relabeller.layout.symmetric:
             elapsed = self._elapsed(rows, envs)
-            new_goals, shown_next = (relabeller.layout.as_desired(goals, steps) for steps in (elapsed, elapsed + 1))
-            goals = relabeller.layout.descend(DESIRED, new_goals)
+            goals, next_goals = [relabeller.layout.as_desired(goals, steps) for steps in (elapsed, elapsed + 1)]
         rewards[chosen], dones[chosen] = relabeller.relabel(Pairs(achieved, goals, infos), pursued, dones[chosen])
-        for table, arrays in ((obs, new_goals), (next_obs, shown_next)):
-            for key, array in zip(desired_keys, arrays, strict=True):
-                table[key][chosen] = array.reshape(len(array), *table[key].shape[1:])
+        for key, now, then in zip(desired_keys, goals[-1], next_goals[-1], strict=True):
+            shape = pursued[key].shape
+            obs[key][chosen], next_obs[key][chosen] = now.reshape(shape), then.reshape(shape)
 
     def _sample_goals(self, batch_indices: np.ndarray, env_indices: np.ndarray) -> Any:
         """Stored achieved goals from the same episodes: an array, or a dict by key if a goal has several."""

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_shapefix.envs.adapt import AdaptEnv
 from sb3_shapefix.envs.dummy import DummyVecEnv
 from sb3_shapefix.errors import ShapefixError, ShapefixWarning
 from sb3_shapefix.her.buffer import HerReplayBuffer
@@ -21,8 +22,9 @@ _STEPS = 600
 
 
 def is_goal_env(env: gym.Env) -> bool:
-    """Whether ``env``, or anything that it wraps, observes an achieved and a desired goal."""
-    return any(has_goals(layer.observation_space) for layer in layers(env))
+    """Whether the observations of ``env``, before any encoding, have an achieved and a desired goal."""
+    adapted = next((layer for layer in layers(env) if isinstance(layer, AdaptEnv)), None)
+    return has_goals(env.observation_space) or (adapted is not None and has_goals(adapted.native_observation_space))
 
 
 def _play(venv: VecEnv, buffer: HerReplayBuffer, seed: int) -> None:

@@ -128,7 +128,7 @@ class EndRule:
         else:
             # Calls are slow, and so far one threshold on the reward has told every answer. Ask only inside the gap.
             ends = rewards >= self._ends_from
-            (unsure,) = ((rewards > self._goes_on_up_to) & ~ends).nonzero()
+            (unsure,) = ((rewards > self._goes_on_up_to) != ends).nonzero()
             if len(unsure):
                 ends[unsure] = self._ask(pairs.take(unsure), rewards[unsure])
         return ends | (rewards == self.success_reward) if self._by_success else ends

@@ -15,7 +15,7 @@ class NoEpisodeError(HindsightError, RuntimeError):
 
 def gather(array: np.ndarray, slots: np.ndarray) -> np.ndarray:
     """``array[rows, envs]`` for ``slots = rows * n_envs + envs``, several times faster."""
-    return array.take(slots) if array.ndim == 2 else array.reshape(-1, *array.shape[2:]).take(slots, axis=0)
+    return array.reshape((-1, *array.shape[2:])).take(slots, 0)
 
 
 class EpisodeStore(UpstreamBuffer):
@@ -23,6 +23,8 @@ class EpisodeStore(UpstreamBuffer):
     Each env's column is a ring: its finished episodes, oldest first, and then the open one. So the rows that can
     be sampled are known from two numbers per env. An old episode goes row by row as it is overwritten.
     """
+
+    _n_lone_steps = 0
 
     def _clear_index(self) -> None:
         shape = (self.buffer_size, self.n_envs)
@@ -41,43 +43,45 @@ class EpisodeStore(UpstreamBuffer):
         return (self.pos - self._current_ep_start) % self.buffer_size
 
     def _finished_counts(self) -> np.ndarray:
-        return self.size() - self._open_lengths()
+        size, pos, ring = self.size(), self.pos, self.buffer_size
+        if self.n_envs == 1:  # NumPy is slow on one number
+            return np.array([size - (pos - self._current_ep_start.item()) % ring])
+        return size - self._open_lengths()
 
     @property
     def can_sample(self) -> bool:
         """Whether a finished episode is stored."""
-        return self.size() > self._open_lengths().min()
+        return any(self._finished_counts().tolist())
 
     def _store(self, obs: dict, next_obs: dict, action: Any, reward: Any, done: Any, infos: Any) -> list[int]:
         """Write one step of every env, and return the envs whose episode it ends."""
-        pos, size = self.pos, self.buffer_size
-        arrays = {key: np.ascontiguousarray(obs[key], array.dtype) for key, array in self.observations.items()}
+        pos, after = self.pos, (self.pos + 1) % self.buffer_size
         starts = self._current_ep_start.tolist()
-        if (n_new := starts.count(pos)) < self.n_envs:
-            self._cut_where_reset(arrays, (self._current_ep_start != pos).nonzero()[0] if n_new else None)
-        if (pos + 1) % size in starts and (pos + 1) % size in self._current_ep_start:
+        if (n_starting := starts.count(pos)) < self.n_envs:
+            self._cut_where_reset(obs, (self._current_ep_start != pos).nonzero()[0] if n_starting else None)
+        if after in starts and after in self._current_ep_start:
             raise HindsightError(
-                f"An episode has reached {size} steps, which is all that buffer_size={size * self.n_envs} holds for "
-                f"each of {self.n_envs} env(s), and hindsight needs whole episodes. Raise buffer_size, or shorten "
-                "episodes with gymnasium.wrappers.TimeLimit."
+                f"An episode has reached {self.buffer_size} steps, which is all that buffer_size="
+                f"{self.buffer_size * self.n_envs} holds for each of {self.n_envs} env(s), and hindsight needs whole "
+                "episodes. Raise buffer_size, or shorten episodes with gymnasium.wrappers.TimeLimit."
             )
-        for key, array in arrays.items():
-            row = self.observations[key][pos]
-            row[...] = array.reshape(row.shape)
-            self.next_observations[key][pos] = np.asarray(next_obs[key]).reshape(row.shape)
+        for tables, values in (self.observations, obs), (self.next_observations, next_obs):
+            for key, table in tables.items():
+                value = np.asarray(values[key])
+                table[pos] = value[:, None] if value.ndim == 1 == table.shape[-1] else value  # a Discrete is a column
         self.actions[pos] = action.reshape(self.n_envs, self.action_dim)
         self.rewards[pos], self.dones[pos] = reward, done
         if self.full:
             self.timeouts[pos] = self.ep_length[pos] = 0
         if self.copy_info_dict:
             self._keep_infos(pos, infos)
-        self.pos = (pos + 1) % size
-        self.full = self.full or self.pos == 0
+        self.pos, self.full = after, self.full or after == 0
         ended = self.dones[pos].nonzero()[0].tolist()
         for env in ended:
-            self.timeouts[pos, env] = self.handle_timeout_termination and infos[env].get("TimeLimit.truncated", False)
+            if self.handle_timeout_termination and infos[env].get("TimeLimit.truncated"):
+                self.timeouts[pos, env] = True
             self._split_if_merged(env, infos[env].get("episode"))
-            self._close(env, self.pos)
+            self._close(env, after)
         return ended
 
     def _keep_infos(self, row: int, infos: Any) -> None:
@@ -113,15 +117,28 @@ class EpisodeStore(UpstreamBuffer):
 
         :param envs: Those with an open episode, or None for all
         """
-        for key, new in obs.items():
-            last = self.next_observations[key][self.pos - 1]
+        for key, table in self.next_observations.items():
+            new, last = np.asarray(obs[key], table.dtype), table[self.pos - 1]
             if envs is not None:
                 new, last = new.take(envs, axis=0), last.take(envs, axis=0)
             # Bytes, because that is fast and because a NaN equals itself there.
-            if not last.tobytes().startswith(new.data):
-                for env, now, before in zip(range(self.n_envs) if envs is None else envs, new, last, strict=True):
-                    if now.tobytes() != before.tobytes() and self._current_ep_start[env] != self.pos:
-                        self._cut(env, self.pos)
+            if new.tobytes() != last.tobytes():
+                for index, env in enumerate(range(self.n_envs) if envs is None else envs):
+                    if new.reshape(last.shape)[index].tobytes() != last[index].tobytes():
+                        self._cut_at_jump(env)
+
+    def _cut_at_jump(self, env: int) -> None:
+        length = self._open_lengths()[env]
+        if length > 0:
+            self._cut(env, self.pos)
+        self._n_lone_steps += int(length == 1)
+        if length == 1 and self._n_lone_steps == 100:
+            warnings.warn(
+                "add() was given 100 steps that the next one does not continue, and each became an episode of its own, "
+                "with no later goals to relabel with. Pass each step's next_obs, unchanged, as the next obs.",
+                ShapefixWarning,
+                stacklevel=5,
+            )
 
     def _split_if_merged(self, env: int, monitored: Any) -> None:
         """
@@ -161,8 +178,6 @@ class EpisodeStore(UpstreamBuffer):
 
     def _locate(self, ranks: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows and envs of some of the newest ``counts[env]`` finished rows of each env, numbered env by env."""
-        if self.n_envs == 1:
-            return (ranks + int(self._current_ep_start[0] - counts[0])) % self.buffer_size, np.zeros_like(ranks)
         stops = counts.cumsum()
         envs = stops.searchsorted(ranks, side="right")
         return (ranks + (self._current_ep_start - stops)[envs]) % self.buffer_size, envs
@@ -176,4 +191,8 @@ class EpisodeStore(UpstreamBuffer):
                 "Unable to sample before the end of the first episode. The algorithms of sb3_shapefix wait for it; "
                 "with others, set learning_starts above the length of an episode times the number of envs."
             )
-        return self._locate((np.random.random(batch_size) * total).astype(np.int64), counts)
+        ranks = (np.random.random(batch_size) * total).astype(np.int64)
+        if self.n_envs > 1:
+            return self._locate(ranks, counts)
+        ranks += self._current_ep_start.item() - total
+        return ranks % self.buffer_size, np.zeros(batch_size, np.int64)

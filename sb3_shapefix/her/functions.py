@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import math
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from sb3_shapefix.envs.api import GymnasiumApi
 from sb3_shapefix.errors import HindsightError
-from sb3_shapefix.her.layout import REWARD, Site, find_method
+from sb3_shapefix.her.layout import REWARD, Site
 from sb3_shapefix.her.probing import twin_of
 from sb3_shapefix.her.remote import Runner
 from sb3_shapefix.her.stages import Goals, cast
@@ -36,7 +38,8 @@ class Pairs(NamedTuple):
             [[*map(np.concatenate, zip(*goals, strict=True))] for goals in zip(*sides, strict=True)]
             for sides in ((self.achieved, other.achieved), (self.desired, other.desired))
         )
-        return Pairs(achieved, desired, None if self.infos is None else np.concatenate((self.infos, other.infos)))
+        infos = None if self.infos is None or other.infos is None else np.concatenate((self.infos, other.infos))
+        return Pairs(achieved, desired, infos)
 
 
 class NeedsInfo(Exception):
@@ -79,10 +82,7 @@ def _evaluate(
     function: GoalCallable, style: Style, nest: Assembler | None, achieved: Goals, desired: Goals, infos: Any
 ) -> _Answer:
     count, tripwire = len(achieved[0]), _Tripwire()
-    if infos is None:
-        infos = [tripwire] * count
-    else:  # copies, in an array as upstream passes them
-        infos = np.array([*map(dict, infos)], dtype=object)
+    infos = [tripwire] * count if infos is None else np.array([*map(dict, infos)], object)  # copies
     if style is Style.COLUMN:
         achieved, desired = ([a[:, None] if a.ndim == 1 else a for a in side] for side in (achieved, desired))
     elif style is Style.BATCH_OF_ONE:
@@ -90,7 +90,9 @@ def _evaluate(
         infos = [[info] for info in infos]
     try:
         if style is Style.BATCH or style is Style.COLUMN:
-            result = function(*((nest(side) if nest else side[0]) for side in (achieved, desired)), infos)
+            result = (
+                function(nest(achieved), nest(desired), infos) if nest else function(achieved[0], desired[0], infos)
+            )
         else:
             rows = (map(nest, zip(*side, strict=True)) if nest else side[0] for side in (achieved, desired))
             result = [*map(function, *rows, infos)]
@@ -105,7 +107,7 @@ def _numbers(result: Any, count: int) -> np.ndarray:
         values = np.array(result, np.float64)
     except ValueError:  # some rows gave a number, and others an array of one
         values = np.concatenate([np.ravel(value) for value in result]).astype(np.float64)
-    if values.size != count or not np.isfinite(values).all():
+    if values.size != count or not math.isfinite(values.sum()):
         raise ValueError(f"one finite number per pair is needed, but {count} pairs gave {values}")
     return values.reshape(count)
 
@@ -126,14 +128,16 @@ def _through(wrapper: gym.RewardWrapper, rewards: np.ndarray) -> np.ndarray:
         return singly(values)[positions]
 
 
-def _evaluate_method(env: gym.Env, name: str, *args: Any) -> _Answer:
-    chain, method = find_method(env, name)
-    assert method is not None
-    answer = _evaluate(method, *args)
-    if name == REWARD:
-        for wrapper in chain[-2::-1]:
-            if isinstance(wrapper, gym.RewardWrapper) and answer.values is not None:
-                answer = answer._replace(values=_through(wrapper, answer.values))
+def _evaluate_method(env: Any, name: str, depth: int, *args: Any) -> _Answer:
+    wrappers = []
+    while depth:
+        depth -= not isinstance(env, GymnasiumApi)  # not counted, as more of them can be slipped in at any time
+        if name == REWARD and isinstance(env, gym.RewardWrapper):
+            wrappers.append(env)
+        env = env.env
+    answer = _evaluate(getattr(env, name), *args)
+    while wrappers and answer.values is not None:
+        answer = answer._replace(values=_through(wrappers.pop(), answer.values))
     return answer
 
 
@@ -151,7 +155,9 @@ class GoalFunction:
     def __init__(self, name: str, site: Site, run: Runner, explicit: GoalCallable | None) -> None:
         self.name, self.site, self.explicit = name, site, explicit is not None
         self.reads_info = False
-        self._call = partial(_evaluate, explicit) if explicit is not None else partial(run, _evaluate_method, name)
+        self._call = (
+            partial(_evaluate, explicit) if explicit is not None else partial(run, _evaluate_method, name, site.depth)
+        )
         tree = site.level[0].tree
         self._nest = None if children(tree) is None else Assembler(tree)
         self._dtypes = [[leaf.space.dtype for leaf in side.leaves] for side in site.level]

@@ -1,6 +1,5 @@
 """The way of a goal from the env's ``compute_reward``, through every wrapper, into the buffer."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -9,8 +8,9 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, VecTransposeImage
 
 from sb3_shapefix.envs.adapt import AdaptEnv
+from sb3_shapefix.envs.api import GymnasiumApi
 from sb3_shapefix.envs.vec_wrappers import AdaptVecEnv
-from sb3_shapefix.errors import HindsightError
+from sb3_shapefix.errors import HindsightError, UnsupportedSpaceError
 from sb3_shapefix.her.columns import Opaque
 from sb3_shapefix.her.probing import can_be_probed, probe
 from sb3_shapefix.her.remote import Runner, layers
@@ -24,23 +24,29 @@ _FRAME_STACK = getattr(gym.wrappers, "FrameStackObservation", ())  # gymnasium 0
 
 
 class Site(NamedTuple):
-    """Where a function takes its goals: above ``height`` stages, in the form ``level``."""
+    """
+    Where a function takes its goals.
+
+    :param height: How many stages lie below
+    :param level: The form that goals have there
+    :param depth: If it is a method of the env: how many wrappers, ours aside, lie above the layer that has it
+    """
 
     height: int
     level: Level
+    depth: int = 0
 
 
-def find_method(env: gym.Env, name: str) -> tuple[list[Any], Callable[..., Any] | None]:
-    """The layers of ``env`` down to the one that method ``name`` belongs to, and that method if there is one."""
-    chain = list(layers(env))
-    for depth, layer in enumerate(chain):
-        # A plain getattr would be forwarded by some wrappers, and hide whose method it is.
-        if layer is chain[-1] or name in vars(layer) or hasattr(type(layer), name):
-            method = getattr(layer, name, None)
-            owner = getattr(method, "__self__", None)
-            depth = next((index for index, other in enumerate(chain) if other is owner), depth)
-            break
-    return chain[: depth + 1], method if callable(method) else None
+def _owner(chain: list[Any], name: str) -> int | None:
+    """The index of the layer that method ``name`` belongs to, if there is such a method."""
+    # A plain getattr would be forwarded by some wrappers, and hide whose method it is.
+    holder = next((layer for layer in chain if name in vars(layer) or hasattr(type(layer), name)), chain[-1])
+    method = getattr(holder, name, None)
+    if not callable(method):
+        return None
+    # A wrapper may also hold a bound method of the env below it.
+    owner = getattr(method, "__self__", holder)
+    return chain.index(owner if owner in chain and getattr(owner, name, None) == method else holder)
 
 
 def has_goals(space: spaces.Space) -> bool:
@@ -55,10 +61,13 @@ def _side(space: Any, paths: list[Any]) -> Side:
 def _level_in(space: Any, below: Level | None) -> Level | None:
     """The goals of ``space``: those with the usual keys, or else those with the same keys as one layer below."""
     if has_goals(space):
-        achieved, desired = (
-            Side([Leaf((key, *leaf.path), leaf.space) for leaf in leaves(space[key], key)], space[key])
-            for key in GOAL_KEYS
-        )
+        try:
+            achieved, desired = (
+                Side([Leaf((key, *leaf.path), leaf.space) for leaf in leaves(space[key])], space[key])
+                for key in GOAL_KEYS
+            )
+        except UnsupportedSpaceError:  # such as text, which a wrapper above must turn into numbers
+            return None
     elif below and isinstance(space, spaces.Dict) and all(side.leaves[0].path[0] in space.spaces for side in below):
         achieved, desired = (_side(space, [leaf.path for leaf in side.leaves]) for side in below)
     else:
@@ -89,7 +98,7 @@ def _stage(layer: Any, inner: Level, outer: Level) -> Stage | None:
     if isinstance(layer, VecTransposeImage):
         return None if layer.skip else Transposition(inner, outer, layer.image_space_keys)
     if isinstance(layer, VecFrameStack):
-        stacks = layer.stacked_obs.sub_stacked_observations
+        stacks: Any = layer.stacked_obs.sub_stacked_observations
         axes = [
             [0 if stacks[leaf.path[0]].channels_first else len(leaf.space.shape) - 1 for leaf in side.leaves]
             for side in inner
@@ -170,29 +179,25 @@ class GoalLayout:
             found.insert(0, stage.down(role, found[0]))
         return found
 
-    def as_desired(self, achieved: list[Goals], elapsed: np.ndarray) -> Goals:
-        """Turn achieved goals, as :meth:`descend` gives them, into what the buffer holds when they are desired."""
-        goals = achieved[0]
+    def as_desired(self, achieved: list[Goals], elapsed: np.ndarray) -> list[Goals]:
+        """Turn achieved goals, as :meth:`descend` gives them, into desired goals at each height."""
+        found = achieved[:1]
         for height, stage in enumerate(self.stages):
-            unchanged = stage.symmetric and goals is achieved[height]
-            goals = achieved[height + 1] if unchanged else stage.up(goals, elapsed)
-        return goals
+            unchanged = stage.symmetric and found[height] is achieved[height]
+            found.append(achieved[height + 1] if unchanged else stage.up(found[height], elapsed))
+        return found
 
 
 def _trace_gym(env: gym.Env) -> GoalLayout:
-    layout = GoalLayout()
-    owners = {}
-    for name in (REWARD, TERMINATED):
-        chain, method = find_method(env, name)
-        if method is not None:
-            owners[name] = chain[-1]
-    passed = []
-    for layer in reversed(list(layers(env))):
-        layout.add(layer)
-        # A method below the wrapper that first makes goals takes them as that wrapper makes them.
-        passed += [name for name, owner in owners.items() if owner is layer]
-        while layout.top and passed:
-            layout.sites[passed.pop()] = Site(len(layout.stages), layout.top)
+    layout, chain = GoalLayout(), list(layers(env))
+    owners = {name: depth for name in (REWARD, TERMINATED) if (depth := _owner(chain, name)) is not None}
+    for depth in reversed(range(len(chain))):
+        layout.add(chain[depth])
+        for name, owner in owners.items():
+            # A method below the wrapper that first makes goals takes them as that wrapper makes them.
+            if owner >= depth and layout.top and name not in layout.sites:
+                above = sum(not isinstance(layer, GymnasiumApi) for layer in chain[:owner])
+                layout.sites[name] = Site(len(layout.stages), layout.top, above)
     return layout
 
 

@@ -35,7 +35,7 @@ def restore_terminal(
     clip = normalizer.clip_obs
     for key, rms in _statistics(normalizer).items():
         mean, std, target = rms.mean, np.sqrt(rms.var + normalizer.epsilon), shown[key]
-        if isinstance(original, dict) and np.shape(original.get(key)) == mean.shape == after[key].shape:
+        if isinstance(original, dict) and np.shape(original.get(key, 0)) == mean.shape == after[key].shape:
             normalised = np.minimum(np.maximum((original[key] - mean) / std, -clip), clip)
             if normalised.astype(np.float32).tobytes() == target.tobytes():
                 after[key][...] = original[key]

@@ -4,18 +4,20 @@ import contextlib
 import copy
 import pickle
 import random
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
+import torch as th
 
 from sb3_shapefix.her.columns import ColumnMap, Columns, Opaque
 from sb3_shapefix.her.stages import ACHIEVED, DESIRED, Goals, Level, Stage
 from sb3_shapefix.spaces.tree import Path, pick
 
 _CHECKS = 16
+_BOOKKEEPING = {"env", "_observation_space", "_action_space", "_metadata", "_cached_spec", "_saved_kwargs"}
 
 
 @contextlib.contextmanager
@@ -24,19 +26,22 @@ def twin_of(wrapper: Any) -> Iterator[Any]:
     twin = object.__new__(type(wrapper))
     shared = {id(wrapper): twin, id(wrapper.env): wrapper.env, id(wrapper.unwrapped): wrapper.unwrapped}
     for name, value in vars(wrapper).items():
-        if not isinstance(value, spaces.Space):
+        if isinstance(value, list | dict | set | deque) and len(value) > 1000:
+            value = copy.copy(value)  # a long record: it is appended to, and a deep copy would take ages
+        elif not (value is None or name in _BOOKKEEPING):
             with contextlib.suppress(Exception):  # a lock or a file cannot be copied, and is shared
                 value = copy.deepcopy(value, shared)
         vars(twin)[name] = value
-    generator = getattr(wrapper.unwrapped, "_np_random", None)
-    states = random.getstate(), np.random.get_state(), copy.copy(generator and generator.bit_generator.state)
+    bits = getattr(getattr(wrapper.unwrapped, "_np_random", None), "bit_generator", None)
+    states = random.getstate(), np.random.get_state(), th.get_rng_state(), bits and bits.state
     try:
         yield twin
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
-        if generator is not None:
-            generator.bit_generator.state = states[2]
+        th.set_rng_state(states[2])
+        if bits is not None:
+            bits.state = states[3]
 
 
 class Rearrangement(Stage):

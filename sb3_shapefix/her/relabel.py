@@ -1,6 +1,7 @@
 """Rewards and ends for other goals, and the checks that hold them against real episodes."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
@@ -34,7 +35,7 @@ class Relabeller:
     ) -> None:
         run = runner(venv)
         self.layout = layout = trace_goals(venv, run)
-        self.keys = [[leaf.path[0] for leaf in side.leaves] for side in layout.stored]
+        self.keys: list[list[Any]] = [[leaf.path[0] for leaf in side.leaves] for side in layout.stored]
         self._shapes = [side.shapes for side in layout.stored]
 
         def function(name: str) -> GoalFunction | None:
@@ -64,7 +65,8 @@ class Relabeller:
         """Add pairs whose goal is reached, and pairs with another row's outcome as their goal."""
         rows = np.arange(min(count, _MADE_UP)) * count // min(count, _MADE_UP)
         own, other = real.take(np.concatenate((rows, rows))), real.take(np.concatenate((rows, rows[::-1])))
-        return real.followed_by(own._replace(desired=other.achieved)), slice(count, count + len(rows))
+        goals = self.layout.as_desired(other.achieved, np.zeros(2 * len(rows), np.int64))
+        return real.followed_by(own._replace(desired=goals)), slice(count, count + len(rows))
 
     def try_out(self, real: Pairs) -> None:
         """Find out early whether the functions work at all, and whether they read ``info``."""
@@ -118,7 +120,7 @@ class Relabeller:
         """
         if not self.ends.active:
             return self.reward(pairs), dones
-        count, (ended,) = len(dones), dones.nonzero()
+        count, (ended,) = len(dones), dones.astype(bool).nonzero()
         if len(ended):  # judged with the real goal too, to tell an end at the goal from a crash
             desired = self.read(DESIRED, {key: real_goals[key][ended] for key in self.keys[DESIRED]})
             pairs = pairs.followed_by(pairs.take(ended)._replace(desired=desired))

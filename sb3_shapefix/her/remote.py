@@ -21,8 +21,9 @@ _ATTRIBUTE = "run_for_hindsight"
 def layers(env: Any) -> Iterator[Any]:
     """A gym env's or a VecEnv's wrappers, outermost first, and then what they wrap."""
     yield env
-    while isinstance(env, gym.Wrapper | vec_env.VecEnvWrapper):
-        env = env.env if isinstance(env, gym.Wrapper) else env.venv
+    kind, below = (gym.Wrapper, "env") if isinstance(env, gym.Env) else (vec_env.VecEnvWrapper, "venv")
+    while isinstance(env, kind):
+        env = getattr(env, below)
         yield env
 
 

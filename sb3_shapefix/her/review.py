@@ -52,10 +52,7 @@ class ReviewedStore(EpisodeStore):
         """Observations, next observations, rewards, and ends other than time limits."""
         obs = {key: gather(array, slots) for key, array in self.observations.items()}
         next_obs = {key: gather(array, slots) for key, array in self.next_observations.items()}
-        dones = self.dones.take(slots)
-        (ends,) = dones.nonzero()
-        dones[ends] -= self.timeouts.take(slots[ends])
-        return obs, next_obs, self.rewards.take(slots), dones
+        return obs, next_obs, self.rewards.take(slots), self.dones.take(slots) - self.timeouts.take(slots)
 
     def _elapsed(self, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:
         return (rows - self.ep_start[rows, envs]) % self.buffer_size
@@ -101,7 +98,7 @@ class ReviewedStore(EpisodeStore):
     def _cover(self, normalizer: VecNormalize, rows: np.ndarray, envs: np.ndarray, count: int) -> None:
         relabeller = self.relabeller
         stored = {key: self.next_observations[key][rows, envs] for key in relabeller.keys[ACHIEVED]}
-        goals = relabeller.layout.as_desired(relabeller.read(ACHIEVED, stored), self._elapsed(rows, envs) + 1)
+        goals = relabeller.layout.as_desired(relabeller.read(ACHIEVED, stored), self._elapsed(rows, envs) + 1)[-1]
         cover_goals(normalizer, dict(zip(relabeller.keys[DESIRED], goals, strict=True)), count)
 
     def _show(self, slots: np.ndarray, telling: bool) -> None:

@@ -49,6 +49,7 @@ class Walk(gym.Env):
         super().reset(seed=seed)
         self.t, self.episodes = 0, self.episodes + 1
         self.cell, self.goal = self.np_random.integers(self.size, size=(2, 2))
+        self.goal = (options or {}).get("goal", self.goal)
         return self._observe(), {}
 
     def step(self, action: Any) -> Any:

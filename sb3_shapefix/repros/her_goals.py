@@ -165,9 +165,7 @@ def reward_reads_info(library: Library) -> str:
 
 class _FixedGoal(Walk):
     def reset(self, **kwargs: Any) -> Any:
-        super().reset(**kwargs)
-        self.goal = np.array([5, 5])
-        return self._observe(), {}
+        return super().reset(seed=kwargs.get("seed"), options={"goal": np.array([5, 5])})
 
 
 @scenario(
