@@ -52,7 +52,10 @@ class ReviewedStore(EpisodeStore):
         """Observations, next observations, rewards, and ends other than time limits."""
         obs = {key: gather(array, slots) for key, array in self.observations.items()}
         next_obs = {key: gather(array, slots) for key, array in self.next_observations.items()}
-        return obs, next_obs, self.rewards.take(slots), self.dones.take(slots) - self.timeouts.take(slots)
+        dones = self.dones.take(slots)
+        (ends,) = dones.astype(bool).nonzero()
+        dones[ends] -= self.timeouts.take(slots[ends])  # only there, as each look-up is a cache miss
+        return obs, next_obs, self.rewards.take(slots), dones
 
     def _elapsed(self, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:
         return (rows - self.ep_start[rows, envs]) % self.buffer_size
