@@ -20,6 +20,13 @@ from sb3_shapefix.spaces.values import Misfit, Reader
 _MAX_EPISODE_STEPS = 500
 
 
+def _method(env: gym.Env, name: str) -> Any:
+    try:
+        return env.get_wrapper_attr(name)
+    except AttributeError:
+        return None
+
+
 class _Trial:
     """Random episodes. Unlike training, they go on after a fault, in order to find the others."""
 
@@ -73,11 +80,8 @@ class _Trial:
 
     def _allowed(self, space: spaces.Space) -> Any:
         """A random action, and one that the env's mask allows if it has one."""
-        try:
-            method = self._env.get_wrapper_attr("action_masks")
-        except AttributeError:
-            return space.sample()
-        if obstacle(space, ActionKind.CHOICES):
+        method = _method(self._env, "action_masks")
+        if method is None or obstacle(space, ActionKind.CHOICES):
             return space.sample()
         codec = ActionCodec(space, ActionKind.CHOICES, "MaskablePPO")
         try:
@@ -169,7 +173,10 @@ def check_env(
             _show("Advice", _advice(env))
             _show("Repairs", trial.repairs())
     if not faults and is_goal_env(adapted := adapt(env)):
-        lines, faults = describe_relabelling(adapted, seed)
+        if _method(env, "compute_reward"):
+            lines, faults = describe_relabelling(adapted, seed)
+        else:  # no fault: it trains without hindsight, or with a function of the user's
+            lines = ["needs a compute_reward method, or replay_buffer_kwargs=dict(compute_reward=...)"]
         _show("Hindsight replay", lines)
     _show("Faults", faults)
     if faults:

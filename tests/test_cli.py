@@ -106,3 +106,8 @@ def test_check_env_obeys_masks():
 def test_check_env_sees_a_goal_env_through_wrappers(capsys):
     sf.check_env(gym.wrappers.TimeLimit(BitFlippingEnv(3), 9))
     assert "compute_reward" in capsys.readouterr().out.split("Hindsight replay\n")[1]
+
+
+def test_goals_without_a_reward_function_are_no_fault(capsys):
+    sf.check_env(Toy(spaces.Dict(observation=box(1), achieved_goal=box(1), desired_goal=box(1))))
+    assert "needs a compute_reward method" in capsys.readouterr().out
