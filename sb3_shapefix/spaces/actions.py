@@ -4,7 +4,7 @@ import enum
 import math
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -107,6 +107,15 @@ class _Continuous:
         return np.minimum(np.maximum(values, self._low), self._high)
 
 
+class _Part(NamedTuple):
+    """One leaf, and its columns among those of the Boxes or among those of the choices."""
+
+    is_box: bool
+    where: Any
+    dtype: Any
+    shape: tuple[int, ...]
+
+
 class ActionCodec:
     """
     Chooses the space in which a policy acts, and decodes its actions into members of the env's space.
@@ -142,12 +151,13 @@ class ActionCodec:
         self._boxes = _Continuous(boxes, self.rescale) if boxes else None
         self._start, nvec = np.hstack([np.zeros((2, 0), np.int64), *choices])
         self._combined = None
-        self._parts = []  # each leaf, whether it is a Box, and its columns among the Boxes or among the choices
+        self._parts = []
         used = {True: 0, False: 0}
         for part in parts:
-            is_box = isinstance(part, spaces.Box)
-            self._parts.append((part, is_box, slice(used[is_box], used[is_box] + math.prod(part.shape))))
-            used[is_box] += math.prod(part.shape)
+            is_box, size = isinstance(part, spaces.Box), math.prod(part.shape)
+            columns = slice(used[is_box], used[is_box] + size) if part.shape else used[is_box]
+            self._parts.append(_Part(is_box, np.s_[:, columns], part.dtype, part.shape))
+            used[is_box] += size
         self._width = used[True]
         if self._boxes:
             self.continuous = True
@@ -183,8 +193,13 @@ class ActionCodec:
             actions = actions // strides % nvec
         discrete: Any = len(self._start) and actions[:, self._width :].astype(np.int64) + self._start
         columns: list[Any] = []
-        for part, is_box, used in self._parts:
-            column = (continuous if is_box else discrete)[:, used].astype(part.dtype).reshape((count, *part.shape))
+        for is_box, where, dtype, shape in self._parts:
+            column = (continuous if is_box else discrete)[where].astype(dtype, copy=False)
+            if len(shape) > 1:
+                column = column.reshape((count, *shape))
             # A Discrete is a scalar, which can index a list or a dict. A Box is an array, even of shape ().
-            columns.append(map(np.array, column) if is_box and self._tree and not part.shape else column)
-        return np.fromiter(self._assemble.rows(columns), object, count) if self._tree else columns[0]
+            columns.append([*map(np.array, column)] if is_box and not shape and self._tree else column)
+        if not self._tree:
+            return columns[0]
+        rows = self._assemble.rows(columns) if count > 1 else [self._assemble([column[0] for column in columns])]
+        return np.fromiter(rows, object, count)

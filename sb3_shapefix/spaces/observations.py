@@ -47,21 +47,24 @@ class _LeafCodec:
             self._start, count = categories(native)
             self._offsets = np.cumsum(count) - count
             self._shift = self._offsets - self._start
-            self.space = spaces.Box(0, 1, (int(count.sum()),), np.float32)
+            self._size, self._first = int(count.sum()), int(self._start[0])
+            self.space = spaces.Box(0, 1, (self._size,), np.float32)
         # The suffix makes the encoded keys differ from the native ones, which is how `predict` tells them apart.
         self.key += ":float" if self._offsets is None else ":onehot"
 
     def encode(self, value: Any) -> np.ndarray:
+        if self._offsets is not None and not value.ndim:  # one Discrete, on every step of each env
+            hot = np.zeros(self._size, np.float32)
+            hot[int(value) - self._first] = 1
+            return hot
         lead = value.shape[: value.ndim - len(self.native.shape)]
         if self._offsets is None:
             return value.astype(self.space.dtype).reshape(lead + self.space.shape)
         hot = np.zeros(lead + self.space.shape, np.float32)
         if lead:
             np.put_along_axis(hot, value.reshape(*lead, -1).astype(np.int64) + self._shift, 1, axis=-1)
-        elif value.ndim:
-            hot[value.ravel().astype(np.int64) + self._shift] = 1
         else:
-            hot[int(value) + self._shift[0]] = 1
+            hot[value.ravel().astype(np.int64) + self._shift] = 1
         return hot
 
     def decode(self, array: np.ndarray) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from itertools import repeat
 from operator import contains
 from typing import Any
 
@@ -73,7 +74,9 @@ class LeafReader:
         self._declared = path_name("observation_space", leaf.path)
         self._verb, self._image, self._dtype = verb, image, np.dtype(space.dtype)
         self._fractions = fractions and isinstance(space, spaces.Box) and not image
-        self._limit = min(float(np.finfo(self._dtype).max), FLOAT32_MAX) if self._dtype.kind == "f" else None
+        self._floats = self._dtype.kind == "f"
+        self._limit = min(float(np.finfo(self._dtype).max), FLOAT32_MAX) if self._floats else FLOAT32_MAX
+        self._usual = self._dtype  # or, for floats, the dtype that was last converted
         self._short = self.shape if len(self.shape) == 1 and self.shape[0] <= _SHORT else None
         self._range = self._allowed = self._choices = None
         if not isinstance(space, spaces.Box):
@@ -85,14 +88,12 @@ class LeafReader:
 
     def read(self, value: Any, lead: tuple[int, ...] = ()) -> Any:
         """:param lead: The batch axes in front of the leaf's own"""
-        if type(value) is np.ndarray and value.dtype is self._dtype and value.shape == self._short and not lead:
-            # Most observations are short vectors with nothing to repair, and plain Python checks those quickest.
-            entries = value.tolist()
-            if (
-                math.hypot(*entries) <= FLOAT32_MAX
-                if self._allowed is None
-                else all(map(contains, self._allowed, entries))
-            ):
+        if type(value) is np.ndarray and value.dtype is self._usual and value.shape == self._short and not lead:
+            # Most observations are short vectors that fit, and plain Python checks those quickest.
+            if self._allowed is None:
+                if math.hypot(*value.tolist()) <= self._limit:
+                    return value.astype(self._dtype)
+            elif all(map(contains, self._allowed, value.tolist())):
                 return value.copy()
         if type(value) is np.ndarray and value.dtype.kind in "biuf":
             array = value.copy("K")
@@ -102,12 +103,12 @@ class LeafReader:
             array = self.numbers(value)
         if array.shape != lead + self.shape:
             array = self._reshape(array, lead)
-        if self._limit is None:
+        if not self._floats:
             return self._as_integers(array)
-        if not within(array, self._limit):
-            raise self._not_finite(array, self._limit)
-        if array.dtype is not self._dtype and array.dtype != self._dtype:
+        self._require_finite(array)
+        if array.dtype != self._dtype:
             self.repairs.add(("converted from", array.dtype))
+            self._usual = array.dtype
             return array.astype(self._dtype)
         return array
 
@@ -154,8 +155,7 @@ class LeafReader:
 
     def _as_integers(self, array: np.ndarray) -> Any:
         if array.dtype.kind == "f":
-            if not within(array):
-                raise self._not_finite(array, FLOAT32_MAX)
+            self._require_finite(array)
             if self._fractions:
                 return array
         if self._range is not None:
@@ -174,10 +174,11 @@ class LeafReader:
             array = cast
         return array[()] if self._choices else array
 
-    def _not_finite(self, array: np.ndarray, limit: float) -> Misfit:
-        bad = ~(np.abs(array.astype(np.float64)) <= limit)
-        remedy = "Look for a division by zero, an overflow or missing data where that value is made"
-        return self._at(array, bad, f"holds finite numbers up to {limit:.3g}. {remedy}")
+    def _require_finite(self, array: np.ndarray) -> None:
+        if not within(array, self._limit):
+            bad = ~(np.abs(array.astype(np.float64)) <= self._limit)
+            remedy = "Look for a division by zero, an overflow or missing data where that value is made"
+            raise self._at(array, bad, f"holds finite numbers up to {self._limit:.3g}. {remedy}")
 
     def _at(self, array: np.ndarray, bad: np.ndarray, rule: str) -> Misfit:
         index = tuple(np.argwhere(bad)[0].tolist())
@@ -216,7 +217,7 @@ class Reader:
         """:param lead: ``(n,)`` for a batch of n"""
         if self._plan is None:
             return [self.leaves[0].read(value, lead)]
-        return [leaf.read(part, lead) for leaf, part in self.split(value)]
+        return [*map(LeafReader.read, self.leaves, self._split(value, self._plan, []), repeat(lead))]
 
     def split(self, value: Any) -> Iterable[tuple[LeafReader, Any]]:
         """Pair each leaf's reader with its part of ``value``, which is still unchecked."""
