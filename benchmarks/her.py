@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 import stable_baselines3 as sb3
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
@@ -213,6 +214,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", help="run only the cases that match, and leave the docs as they are")
     pattern = parser.parse_args().pattern
+    th.set_num_threads(1)  # with more, upstream's copies of images stall whenever a core is busy
     header = ["Case", "`sample` upstream, us", "Here", "Gain", "`add` upstream, us", "Here", "Gain"]
     lines = [table_row(header), table_row(["---", *["--:"] * 6])]
     print(*lines, sep="\n")

@@ -168,6 +168,11 @@ def test_a_saved_buffer_keeps_its_functions_and_infos(algorithm, tmp_path):
     assert_right(model, scale=2)
 
 
+def test_a_buffer_inside_a_checkpoint_gets_the_env(tmp_path):
+    learner(OURS, Walk(), SAC).learn(30).save(tmp_path / "model", include=["replay_buffer"])
+    assert_right(SAC.load(tmp_path / "model", Walk()))
+
+
 def test_a_buffer_pickled_by_upstream_loads_and_resumes(tmp_path):
     learner(UPSTREAM, RoomWalk(), buffer_size=30).learn(20).learn(20).save_replay_buffer(tmp_path / "buffer")
     model = learner(OURS, RoomWalk(), SAC, learning_starts=0)

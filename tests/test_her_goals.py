@@ -117,7 +117,7 @@ ENVS = {
     "plain": Walk,
     "flattened": lambda: flattened(NestedWalk()),
     "flattened, scaled, monitored": lambda: Monitor(scaled(flattened(NestedWalk()))),
-    "scaled with an exact distance": lambda: scaled(ExactlyOneAway()),
+    "scaled with an exact distance": lambda: MapGoals(ExactlyOneAway(), lambda goal: goal / 70 + 0.9, box(2)),
     "one-hot": lambda: gymnasium_flattened(NumberedWalk()),
     "discrete": NumberedWalk,
     "lopsided": lambda: Lopsided(Walk()),

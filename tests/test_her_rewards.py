@@ -1,5 +1,7 @@
 """Relabelled rewards and ends: how the env's functions are called, and what real episodes add to them."""
 
+import warnings
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -231,12 +233,15 @@ def test_ends_that_cannot_be_inferred_get_one_warning():
 def test_a_goal_that_changes_within_a_step_is_no_disagreement():
     class Moving(Walk):
         def step(self, action):
-            _, reward, *rest = super().step(action)
-            self.goal = self.np_random.integers(self.size, size=2) if reward == 0 else self.goal
-            return self._observe(), reward, *rest
+            if self.t == 3:
+                self.goal = self.cell
+            return super().step(action)
 
-    batch = collect(Moving(size=3)).sample(100)
-    np.testing.assert_array_equal(batch.rewards[:, 0], reached(batch) - 1)
+    model = learner(OURS, Moving(size=3), learning_starts=100)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ShapefixWarning)
+        model.learn(102)
+    assert not caught
 
 
 class Jump(Walk):

@@ -32,6 +32,8 @@ class Hindsight(OffPolicyAlgorithm):
                 build: Any = self.replay_buffer_class
                 settings = {"device": self.device, "n_envs": self.n_envs, **self.replay_buffer_kwargs, "env": None}
                 self.replay_buffer = build(self.buffer_size, self.observation_space, self.action_space, **settings)
+        if isinstance(self.replay_buffer, UpstreamBuffer) and self.replay_buffer.env is None and self.env is not None:
+            self.replay_buffer.set_env(self.env)  # it came inside the checkpoint
         super()._setup_model()
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:

@@ -42,6 +42,9 @@ class EpisodeStore(UpstreamBuffer):
     def _open_lengths(self) -> np.ndarray:
         return (self.pos - self._current_ep_start) % self.buffer_size
 
+    def _open_envs(self) -> np.ndarray:
+        return (self._current_ep_start != self.pos).nonzero()[0]
+
     def _finished_counts(self) -> np.ndarray:
         size, pos, ring = self.size(), self.pos, self.buffer_size
         if self.n_envs == 1:  # NumPy is slow on one number
@@ -57,18 +60,14 @@ class EpisodeStore(UpstreamBuffer):
         """Write one step of every env, and return the envs whose episode it ends."""
         pos, after = self.pos, (self.pos + 1) % self.buffer_size
         starts = self._current_ep_start.tolist()
-        if (n_starting := starts.count(pos)) < self.n_envs:
-            self._cut_where_reset(obs, (self._current_ep_start != pos).nonzero()[0] if n_starting else None)
-        if after in starts and after in self._current_ep_start:
-            raise HindsightError(
-                f"An episode has reached {self.buffer_size} steps, which is all that buffer_size="
-                f"{self.buffer_size * self.n_envs} holds for each of {self.n_envs} env(s), and hindsight needs whole "
-                "episodes. Raise buffer_size, or shorten episodes with gymnasium.wrappers.TimeLimit."
-            )
+        if after in starts:
+            self._refuse_overflow(obs, after)
         for tables, values in (self.observations, obs), (self.next_observations, next_obs):
             for key, table in tables.items():
                 value = np.asarray(values[key])
                 table[pos] = value[:, None] if value.ndim == 1 == table.shape[-1] else value  # a Discrete is a column
+        if (n_starting := starts.count(pos)) < self.n_envs:
+            self._cut_where_reset(self.observations, pos, self._open_envs() if n_starting else None)
         self.actions[pos] = action.reshape(self.n_envs, self.action_dim)
         self.rewards[pos], self.dones[pos] = reward, done
         if self.full:
@@ -83,6 +82,17 @@ class EpisodeStore(UpstreamBuffer):
             self._split_if_merged(env, infos[env].get("episode"))
             self._close(env, after)
         return ended
+
+    def _refuse_overflow(self, obs: dict, after: int) -> None:
+        """Raise, before anything is written, unless the episode that would fill the ring has just been reset."""
+        rows = {key: np.asarray(obs[key], a.dtype).reshape(1, *a.shape[1:]) for key, a in self.observations.items()}
+        self._cut_where_reset(rows, 0, self._open_envs())
+        if after in self._current_ep_start:
+            raise HindsightError(
+                f"An episode has reached {self.buffer_size} steps, which is all that buffer_size="
+                f"{self.buffer_size * self.n_envs} holds for each of {self.n_envs} env(s), and hindsight needs whole "
+                "episodes. Raise buffer_size, or shorten episodes with gymnasium.wrappers.TimeLimit."
+            )
 
     def _keep_infos(self, row: int, infos: Any) -> None:
         if row >= len(self.infos):
@@ -111,20 +121,21 @@ class EpisodeStore(UpstreamBuffer):
         self.dones[stop - 1, env] = self.timeouts[stop - 1, env] = True
         self._close(env, stop)
 
-    def _cut_where_reset(self, obs: dict[str, np.ndarray], envs: np.ndarray | None) -> None:
+    def _cut_where_reset(self, tables: dict[str, np.ndarray], row: int, envs: np.ndarray | None) -> None:
         """
         An observation that is not the last step's outcome means that the env was reset, as a new ``learn`` does.
 
+        :param tables: Hold the new observations in ``row``
         :param envs: Those with an open episode, or None for all
         """
         for key, table in self.next_observations.items():
-            new, last = np.asarray(obs[key], table.dtype), table[self.pos - 1]
+            new, last = tables[key][row], table[self.pos - 1]
             if envs is not None:
                 new, last = new.take(envs, axis=0), last.take(envs, axis=0)
-            # Bytes, because that is fast and because a NaN equals itself there.
-            if new.tobytes() != last.tobytes():
+            # As bytes, with one copy: that is fast, and a NaN equals itself there.
+            if not last.tobytes().startswith(new):
                 for index, env in enumerate(range(self.n_envs) if envs is None else envs):
-                    if new.reshape(last.shape)[index].tobytes() != last[index].tobytes():
+                    if new[index].tobytes() != last[index].tobytes():
                         self._cut_at_jump(env)
 
     def _cut_at_jump(self, env: int) -> None:
@@ -161,7 +172,7 @@ class EpisodeStore(UpstreamBuffer):
 
     def end_episodes(self) -> bool:
         """Cut all open episodes, because the envs are about to be reset. Return whether there were any."""
-        open_envs = np.flatnonzero(self._open_lengths())
+        open_envs = self._open_envs()
         for env in open_envs.tolist():
             self._cut(env, self.pos)
         return len(open_envs) > 0

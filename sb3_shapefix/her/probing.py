@@ -22,7 +22,7 @@ _BOOKKEEPING = {"env", "_observation_space", "_action_space", "_metadata", "_cac
 
 @contextlib.contextmanager
 def twin_of(wrapper: Any) -> Iterator[Any]:
-    """A copy of ``wrapper`` over the same env. Its state is its own, and the random streams are put back."""
+    """A copy of ``wrapper`` over the same env. Its state is its own, and the env's random stream is put back."""
     twin = object.__new__(type(wrapper))
     shared = {id(wrapper): twin, id(wrapper.env): wrapper.env, id(wrapper.unwrapped): wrapper.unwrapped}
     for name, value in vars(wrapper).items():
@@ -32,16 +32,24 @@ def twin_of(wrapper: Any) -> Iterator[Any]:
             with contextlib.suppress(Exception):  # a lock or a file cannot be copied, and is shared
                 value = copy.deepcopy(value, shared)
         vars(twin)[name] = value
-    bits = getattr(getattr(wrapper.unwrapped, "_np_random", None), "bit_generator", None)
-    states = random.getstate(), np.random.get_state(), th.get_rng_state(), bits and bits.state
+    bits: Any = getattr(getattr(wrapper.unwrapped, "_np_random", None), "bit_generator", None)
+    state = bits and bits.state
     try:
         yield twin
+    finally:
+        if state:
+            bits.state = state
+
+
+@contextlib.contextmanager
+def _global_streams_kept() -> Iterator[None]:
+    states = random.getstate(), np.random.get_state(), th.get_rng_state()
+    try:
+        yield
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
         th.set_rng_state(states[2])
-        if bits is not None:
-            bits.state = states[3]
 
 
 class Rearrangement(Stage):
@@ -80,7 +88,7 @@ def probe(wrapper: Any, inner: Level, outer: Level) -> Stage | None:
     space.seed(0)
     rng = np.random.default_rng(0)
     below, above = [Columns(side) for side in inner], [Columns(side) for side in outer]
-    with twin_of(wrapper) as twin:
+    with _global_streams_kept(), twin_of(wrapper) as twin:
 
         def show(rest: Any, rows: list[np.ndarray]) -> Any:
             observation = copy.deepcopy(rest)
