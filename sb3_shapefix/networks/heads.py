@@ -15,7 +15,7 @@ import torch as th
 
 from sb3_shapefix.networks.dense import ONE, ZERO, Weight, matmul, sum_rows
 
-_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+_MINUS_HALF, _LOG_SQRT_2PI = np.array(-0.5, np.float32), np.array(0.5 * math.log(2 * math.pi), np.float32)
 
 #: Takes the gradients of each row's log-probability and of the mean entropy, and returns that of ``out``
 Backward = Callable[[np.ndarray, float], np.ndarray]
@@ -65,7 +65,7 @@ class Gaussian:
 
     @staticmethod
     def _density(z: np.ndarray, log_scale: np.ndarray) -> np.ndarray:
-        return sum_rows((z * z * -0.5 - (log_scale + _LOG_SQRT_2PI)).T)
+        return sum_rows((z * z * _MINUS_HALF - (log_scale + _LOG_SQRT_2PI)).T)
 
     def log_prob(self, out: np.ndarray, latent: np.ndarray, actions: np.ndarray) -> np.ndarray:
         log_scale = self._log_scale(latent)
@@ -85,7 +85,7 @@ class Gaussian:
             self._backward_scale(latent, log_scale, d_log_scale)
             return pull / scale
 
-        entropy = float(log_scale.sum()) / len(log_scale) + out.shape[1] * (0.5 + _LOG_SQRT_2PI)
+        entropy = float(log_scale.sum()) / len(log_scale) + out.shape[1] * (0.5 + float(_LOG_SQRT_2PI))
         return self._density(z, log_scale), entropy, backward
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.utils import explained_variance, obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -93,10 +93,12 @@ class FastPPO(Base):
 
         states = deepcopy(getattr(self, "_last_lstm_states", None))
         discrete = isinstance(self.action_space, spaces.Discrete)
+        # Without a callback, `learn` passes an empty one, which reads no locals and changes no policy.
+        observed = type(callback) is not ConvertCallback or callback.callback is not None
         self._survey = survey = None  # Look at everything afresh once a rollout; the watch sees to the rest.
         n_steps = 0
         while n_steps < n_rollout_steps:
-            if survey is not self._surveyed():
+            if survey is None or (observed and survey is not self._surveyed()):
                 survey = self._surveyed()
                 actor = self._actor(survey.kernel, rollout_buffer)
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
@@ -117,7 +119,8 @@ class FastPPO(Base):
 
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += env.num_envs
-            callback.update_locals(locals())
+            if observed:
+                callback.update_locals(locals())
             if not callback.on_step():
                 return False
             self._update_info_buffer(infos, dones)
