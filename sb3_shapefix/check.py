@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_shapefix.envs.adapt import adapt, single_env
-from sb3_shapefix.envs.api import GymnasiumApi, shield_wrappers
-from sb3_shapefix.errors import EnvContractError, ShapefixError
+from sb3_shapefix.envs.checked import CheckedEnv
+from sb3_shapefix.errors import EnvContractError, InputError, ShapefixError
 from sb3_shapefix.her.describe import describe_relabelling, is_goal_env
 from sb3_shapefix.spaces.actions import ActionCodec, ActionKind, MixedBox, algorithms_for, obstacle
 from sb3_shapefix.spaces.observations import ObservationCodec
@@ -31,8 +31,7 @@ class _Trial:
     """Random episodes. Unlike training, they go on after a fault, in order to find the others."""
 
     def __init__(self, env: gym.Env) -> None:
-        shield_wrappers(env)
-        self._env = GymnasiumApi(env)
+        self._env = CheckedEnv(env, read=lambda observation: observation)
         self._reader = Reader(env.observation_space)
         self._leaves = leaves(env.observation_space)
         self._faults: dict[Any, str] = {}  # the first of each place
@@ -95,11 +94,7 @@ class _Trial:
         return f"{self._steps} steps, in which {self._ends} episodes ended"
 
     def repairs(self) -> list[str]:
-        found: set[str] = set()
-        layer: gym.Env = self._env
-        while isinstance(layer, gym.Wrapper):
-            found |= vars(layer).get("api_repairs", set())
-            layer = layer.env
+        found = self._env.all_api_repairs()
         for reader in self._reader.leaves:
             found |= {f"{reader.name} is {what} {source}" for what, source in reader.repairs}
         found |= {f"{name} leaves its bounds, and is passed on unchanged" for name in self._outside}
@@ -154,6 +149,8 @@ def check_env(
     :raises EnvContractError: After the report, if it lists a fault
     """
     env = single_env(env)
+    if episodes < 1:
+        raise InputError(f"check_env() got episodes={episodes}, which would check nothing. Pass 1 or more.")
     faults = []
     for name in ("observation_space", "action_space"):
         try:

@@ -55,7 +55,7 @@ def _make_env(name: str) -> gym.Env:
 def _check(name: str, episodes: int) -> int:
     try:
         env = _make_env(name)
-    except (ImportError, gym.error.Error) as error:
+    except (ImportError, TypeError, gym.error.Error) as error:
         print(f"Cannot make {name}: {error}", file=sys.stderr)
         return 2
     try:

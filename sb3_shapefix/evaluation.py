@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, Any
 from sb3_contrib.common.maskable import callbacks as maskable_callbacks
 from sb3_contrib.common.maskable import evaluation as maskable_evaluation
 from stable_baselines3.common import callbacks, evaluation, vec_env
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_shapefix.algorithms.normalized import stack_floats
 from sb3_shapefix.envs.dummy import DummyVecEnv
 from sb3_shapefix.envs.vec_wrappers import checked
+from sb3_shapefix.errors import InputError
 from sb3_shapefix.signatures import like
+from sb3_shapefix.spaces.actions import ActionCodec, ActionKind, obstacle
 
 
 def _vectorised(env: GymEnv) -> vec_env.VecEnv:
@@ -21,14 +24,26 @@ def _vectorised(env: GymEnv) -> vec_env.VecEnv:
     return env
 
 
+def _for_evaluating(model: Any, env: GymEnv) -> vec_env.VecEnv:
+    venv = checked(_vectorised(env))
+    if isinstance(model, BasePolicy) and model.action_space != venv.action_space:
+        kinds = [kind for kind in ActionKind if obstacle(venv.action_space, kind) is None]
+        if any(ActionCodec(venv.action_space, kind, "").space == model.action_space for kind in kinds):
+            raise InputError(
+                f"evaluate_policy() got a bare policy, which acts in {model.action_space}, but the env takes "
+                f"{venv.action_space}. Pass the model, which translates between them."
+            )
+    return venv
+
+
 @like(evaluation.evaluate_policy)
 def evaluate_policy(model: Any, env: GymEnv, *args: Any, **kwargs: Any) -> Any:
-    return evaluation.evaluate_policy(model, checked(_vectorised(env)), *args, **kwargs)
+    return evaluation.evaluate_policy(model, _for_evaluating(model, env), *args, **kwargs)
 
 
 @like(maskable_evaluation.evaluate_policy)
 def evaluate_maskable_policy(model: Any, env: GymEnv, *args: Any, **kwargs: Any) -> Any:
-    return maskable_evaluation.evaluate_policy(model, checked(_vectorised(env)), *args, **kwargs)
+    return maskable_evaluation.evaluate_policy(model, _for_evaluating(model, env), *args, **kwargs)
 
 
 class EvalCallback(callbacks.EvalCallback):

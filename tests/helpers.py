@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from sb3_shapefix.repros import toys
 from sb3_shapefix.repros.scenario import OURS
 from sb3_shapefix.repros.toys import box
+from sb3_shapefix.spaces.tree import Assembler
 
 ANY = ["PPO", "RecurrentPPO", "A2C", "TRPO"]
 CONTINUOUS = ["SAC", "TD3", "DDPG", "TQC"]
@@ -35,6 +36,10 @@ def small(name, env, policy="Mlp", library=OURS, **settings):
 
 def plain_actions(name):
     return box(2) if name in CONTINUOUS else spaces.Discrete(3)
+
+
+def assemble(space, values):
+    return Assembler(space)(values)
 
 
 def weights(model):

@@ -134,7 +134,15 @@ def test_damaged_and_missing_files_are_named(model, tmp_path):
     model.save_replay_buffer(tmp_path / "run")
     (tmp_path / "run").mkdir()
     model.set_parameters(tmp_path / "run")
-    for name, load in ("run.zip", sf.DQN.load), ("run.pkl", model.load_replay_buffer):
+    flipped = bytearray((tmp_path / "run.zip").read_bytes())
+    flipped[99] ^= 1
+    with pytest.raises(sf.CheckpointError, match="damaged"):
+        sf.DQN.load(io.BytesIO(flipped))
+    for name, load in (
+        ("run.zip", sf.DQN.load),
+        ("run.zip", model.set_parameters),
+        ("run.pkl", model.load_replay_buffer),
+    ):
         os.truncate(tmp_path / name, 999)
         with pytest.raises(sf.CheckpointError, match=f"{name} is cut off"):
             load(tmp_path / "run")
@@ -191,3 +199,29 @@ def test_upstream_checkpoints_on_translated_actions_keep_their_meaning(space):
         np.testing.assert_array_equal(ours.predict(np.ones(3), deterministic=True)[0], expected)
         ours.save(file := io.BytesIO())
     assert ours.learn(8).num_timesteps == 8
+
+
+def test_upstream_refuses_a_model_whose_actions_it_would_not_decode():
+    small("SAC", Toy(None, box(1, low=0, high=100, dtype=np.int64))).save(file := io.BytesIO())
+    with pytest.raises(ValueError, match="not a Gymnasium space"):
+        UPSTREAM.SAC.load(file)
+
+
+def test_custom_objects_are_native_spaces():
+    small("PPO", Toy(nested(), spaces.Discrete(3, start=1))).save(file := io.BytesIO())
+    env = Toy(nested(), spaces.Discrete(3, start=11))
+    replaced = {"observation_space": env.observation_space, "action_space": env.action_space}
+    sf.PPO.load(file, env, custom_objects=replaced).learn(8)
+    assert min(env.actions) >= 11
+
+
+def test_a_replay_buffer_that_does_not_fit_is_not_added_to(tmp_path):
+    space = box(1, low=0, high=100, dtype=np.int64)
+    for library, n_envs, message in (sf, 2, "filled by 2 env"), (UPSTREAM, 1, "Start with an empty buffer"):
+        small("SAC", sf.make_vec_env(lambda: Toy(None, space), n_envs), library=library).save_replay_buffer(
+            tmp_path / "b"
+        )
+        model = small("SAC", Toy(None, space))
+        model.load_replay_buffer(tmp_path / "b")
+        with pytest.raises(sf.CheckpointError, match=message):
+            model.learn(4)

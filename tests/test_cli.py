@@ -111,3 +111,9 @@ def test_check_env_sees_a_goal_env_through_wrappers(capsys):
 def test_goals_without_a_reward_function_are_no_fault(capsys):
     sf.check_env(Toy(spaces.Dict(observation=box(1), achieved_goal=box(1), desired_goal=box(1))))
     assert "needs a compute_reward method" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", Toy, sf.make_vec_env(Toy)])
+def test_check_env_wants_a_single_env(env):
+    with pytest.raises(sf.UnsupportedSpaceError, match="A single env is needed"):
+        sf.check_env(env)

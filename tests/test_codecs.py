@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import boxes, discretes, trees
+from helpers import assemble, boxes, discretes, trees
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -12,7 +12,7 @@ from sb3_shapefix.repros.toys import box
 from sb3_shapefix.spaces.actions import ActionCodec, ActionKind, MixedBox, obstacle
 from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.observations import ObservationCodec
-from sb3_shapefix.spaces.tree import assemble, leaves, pick
+from sb3_shapefix.spaces.tree import leaves, pick
 from sb3_shapefix.spaces.values import Misfit, Reader
 
 any_tree = trees(boxes() | discretes)
@@ -153,8 +153,20 @@ def test_mask_forms(space, mask):
         ({"a": [1, 0]}, r"nothing for action_space\['z'\]"),
         ({"a": [1, 0, 1], "z": [0, 1]}, r"3 flags, but action_space\['a'\] needs 2"),
         (None, "None in an action mask"),
+        ([0, -np.inf, 0, 0, 0], "a mask holds True and False"),
+        ({"a": [1, 0], "z": ([1, 0], [1])}, r"rows of \[2, 1\] flags, but action_space\['z'\] has \[1, 2\]"),
     ],
 )
 def test_bad_masks(mask, message):
     with pytest.raises(Misfit, match=message):
         MaskReader(DICT).read(mask)
+
+
+def test_a_transposed_batch_of_masks():
+    with pytest.raises(Misfit, match="one row for each"):
+        MaskReader(spaces.Discrete(3)).read(np.ones((3, 2), bool), 2)
+
+
+def test_integer_keys_sort_as_numbers():
+    space = spaces.Dict([(key, spaces.Discrete(2)) for key in (10, "a", 2)])
+    assert [leaf.path for leaf in leaves(space)] == [(2,), (10,), ("a",)]

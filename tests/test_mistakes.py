@@ -77,13 +77,22 @@ def test_any_worker_exception_arrives():
         def __init__(self, first, second):
             super().__init__(f"{first} {second}")
 
+    class Unreadable:
+        def __reduce__(self):
+            return int, ("x",)
+
     class Failing(Toy):
         def fail(self):
             raise Awkward("no", "fuel")
 
+        def unreadable(self):
+            return Unreadable()
+
     venv = forked([Failing, Failing])
     with pytest.raises(RuntimeError, match="Awkward: no fuel"):
         venv.env_method("fail")
+    with pytest.raises(ValueError, match="invalid literal"):
+        venv.env_method("unreadable")
     with pytest.raises(AttributeError, match="missing"):
         venv.get_attr("missing")
     venv.reset()
@@ -98,7 +107,7 @@ def test_a_failed_start_and_a_dead_worker_do_not_hang():
     with pytest.raises(sf.UnsupportedSpaceError, match="is a Text"):
         forked([Toy, partial(Toy, spaces.Text(3))])
     venv = forked([Toy, partial(Toy, observe=lambda step: os._exit(1))])
-    with pytest.raises(EOFError):
+    with pytest.raises(EOFError, match="exited or crashed"):
         venv.reset()
     venv.close()
     assert not any(process.is_alive() for process in venv.processes)
@@ -149,14 +158,78 @@ def test_old_api(wrap):
     assert buffer.timeouts[:8, 0].tolist() == [0, 0, 0, 0, 1, 0, 0, 0]
 
 
-def test_four_values_under_a_wrapper_are_named():
-    class Four(Toy):
+def test_half_of_the_old_api_under_wrappers():
+    class Half(Toy):
+        def reset(self, **kwargs):
+            return super().reset(**kwargs)[0]
+
         def step(self, action):
             return *super().step(action)[:3], {}
 
-    assert small("PPO", Four()).learn(8).num_timesteps == 8
-    with pytest.raises(sf.EnvContractError, match=r"Four\.step\(\) returned four values.*AdaptEnv"):
-        small("PPO", gym.wrappers.TimeLimit(Four(), 9)).learn(8)
+    class Tenfold(gym.ObservationWrapper):
+        def observation(self, observation):
+            return 10 * observation
+
+    class Unpacking(gym.Wrapper):
+        def step(self, action):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            return observation, reward, terminated, truncated, info
+
+    env = gym.wrappers.TimeLimit(Tenfold(half := Half(box(2), observe=lambda step: np.array([1, 9]))), 3)
+    assert (small("DQN", env).learn(8).replay_buffer.observations[:8] == [10, 90]).all()
+    assert env.env.env is half
+    with pytest.raises(sf.EnvContractError, match=r"Half\.step\(\) returned four values, but a wrapper"):
+        small("PPO", Unpacking(Half())).learn(8)
+
+
+def test_a_wrapper_may_mend_what_would_be_refused():
+    vector_rewards = gym.wrappers.TransformReward(Toy(reward=lambda *_: np.ones(3)), np.sum)
+    assert small("DQN", vector_rewards).learn(4).replay_buffer.rewards[0] == 3
+
+
+def test_a_forgotten_frame_stack_is_not_read_as_one_observation():
+    model = small("PPO", vec_env.VecFrameStack(sf.make_vec_env(Toy, 4), 4))
+    with pytest.raises(sf.InputError, match=r"shape \(4, 3\).*VecFrameStack"):
+        sf.evaluate_policy(model, sf.make_vec_env(Toy, 4))
+
+
+def test_a_bare_policy_with_translated_actions_is_not_evaluated():
+    env = Toy(None, box(1, low=0, high=100, dtype=np.int64))
+    with pytest.raises(sf.InputError, match="Pass the model"):
+        sf.evaluate_policy(small("SAC", env).policy, env)
+    assert sf.evaluate_policy(small("PPO", Toy()).policy, Toy()) == (0, 0)
+
+
+@pytest.mark.parametrize("vectorise", [sf.DummyVecEnv, forked])
+@pytest.mark.parametrize("other", [(box(1), None), (None, spaces.Discrete(2, start=5))])
+def test_envs_of_one_vec_env_are_alike(vectorise, other):
+    with pytest.raises(sf.SpaceMismatchError, match="Env 1 has"):
+        vectorise([Toy, partial(Toy, *other)])
+    vectorise([Toy, partial(Toy, box(3, high=7))]).close()
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+def test_a_vec_wrapper_that_leaves_the_terminal_observation_alone(truncated):
+    class FirstTwo(vec_env.VecEnvWrapper):
+        def reset(self):
+            return self.venv.reset()[:, :2]
+
+        def step_wait(self):
+            observations, rewards, dones, infos = self.venv.step_wait()
+            return observations[:, :2], rewards, dones, infos if dones.any() else []
+
+    model = small("A2C", FirstTwo(sf.make_vec_env(partial(Faulty, 2 + truncated, True)), box(2)))
+    if truncated:
+        with pytest.raises(sf.EnvContractError, match=r"in info\['terminal_observation'\] observation with shape"):
+            model.learn(8)
+    else:
+        assert model.learn(8).num_timesteps == 8
+
+
+@pytest.mark.parametrize("setting", [{"n_steps": 3}, {"optimize_memory_usage": True}])
+def test_buffer_options_that_a_dict_lacks(setting):
+    with pytest.raises(sf.UnsupportedSpaceError, match=r"start=1.*encoded as a Dict"):
+        small("DQN", Toy(spaces.Discrete(2, start=1)), **setting)
 
 
 def test_a_users_wrappers_around_the_old_api_are_left_to_work():

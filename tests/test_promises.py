@@ -92,6 +92,16 @@ def test_a_users_subclass(name):
     assert small(name, Toy(None, plain_actions(name)), library=library, bonus=10).learn(16).bonus == 12
 
 
+def test_a_subclass_with_its_own_rollout_loop():
+    class Mine(sf.PPO):
+        def collect_rollouts(self, env, callback, rollout_buffer, n_rollout_steps):
+            return UPSTREAM.PPO.collect_rollouts(self, env, callback, rollout_buffer, n_rollout_steps)
+
+    env = Toy(None, spaces.Discrete(2, start=5))
+    Mine("MlpPolicy", env, n_steps=16, batch_size=16, seed=0).learn(16)
+    assert set(env.actions) == {5, 6}
+
+
 def test_the_users_env_objects_stay_within_reach():
     envs = [Toy(), Monitor(Toy())]
     venv = sf.DummyVecEnv([lambda: envs[0], lambda: envs[1]])
@@ -99,6 +109,9 @@ def test_the_users_env_objects_stay_within_reach():
     venv.set_attr("length", 3, 0)
     envs[1].env.length = 4
     assert venv.get_attr("length") == [envs[0].length, envs[1].unwrapped.length] == [3, 4]
+    assert type(envs[1].env) is Toy and venv.get_attr("env", 1) == [envs[1].env]
+    envs[0].render = lambda mode: mode
+    assert venv.env_method("render", mode="file", indices=0) == ["file"]
     venv.envs[0] = gym.wrappers.TransformReward(envs[0], lambda _: 7)
     venv.reset()
     assert venv.step(np.array([0, 0]))[1].tolist() == [7, 0]

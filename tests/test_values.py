@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import boxes, discretes, trees
+from helpers import assemble, boxes, discretes, trees
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sb3_shapefix.repros.toys import box
-from sb3_shapefix.spaces.tree import assemble, leaves, path_name, pick
+from sb3_shapefix.spaces.tree import leaves, path_name, pick
 from sb3_shapefix.spaces.values import Misfit, Reader, is_reset_pair
 
 

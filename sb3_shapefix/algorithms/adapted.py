@@ -1,6 +1,6 @@
 """The one mixin: it stands between an upstream algorithm and the env, and between the model and its caller."""
 
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
@@ -48,6 +48,13 @@ class Adapted(BaseAlgorithm):
         if actions is not None:
             cls._action_kind = actions
             show_signatures(cls, cls.__bases__[-1], "__init__", "collect_rollouts", "train")
+        elif own := vars(cls).get("collect_rollouts"):
+            # A user's own loop may never call ours, and its actions must be decoded all the same.
+            @wraps(own)
+            def collect_rollouts(self: Adapted, env: VecEnv, *args: Any, **kwargs: Any) -> Any:
+                return own(self, env if self._action_codec.identity else self._view_of(env), *args, **kwargs)
+
+            cls.collect_rollouts = collect_rollouts  # type: ignore[attr-defined]
 
     if not TYPE_CHECKING:  # type checkers and IDEs then show each algorithm's own arguments
 
@@ -77,7 +84,7 @@ class Adapted(BaseAlgorithm):
 
     @cached_property
     def _intake(self) -> Intake:
-        return Intake(self.observation_space, self._layout["observation_space"], self._layout["fractions"])
+        return Intake(self.observation_space, self._layout)
 
     def _forget_caches(self) -> None:
         for name in _CACHES:
@@ -179,12 +186,21 @@ class Adapted(BaseAlgorithm):
 
     @like(BaseAlgorithm.save)
     def save(self, path: files.PathOrFile, *args: Any, **kwargs: Any) -> None:
-        with files.replacing(path, "zip") as file:
-            super().save(file, *args, **kwargs)
+        action_space = self.action_space
+        if self._layout["action_space"] is not None:
+            # Upstream would load the model and send undecoded actions. Without a space it refuses.
+            vars(self)["action_space"] = None
+        try:
+            with files.replacing(path, "zip") as file:
+                super().save(file, *args, **kwargs)
+        finally:
+            self.action_space = action_space
 
     @like(BaseAlgorithm.set_parameters)
     def set_parameters(self, load_path_or_dict: Any, *args: Any, **kwargs: Any) -> None:
-        super().set_parameters(files.find(load_path_or_dict, "zip"), *args, **kwargs)
+        source = files.find(load_path_or_dict, "zip")
+        with files.naming_damage(source, "model"):
+            super().set_parameters(source, *args, **kwargs)
 
     @classmethod
     def load(
@@ -201,16 +217,20 @@ class Adapted(BaseAlgorithm):
         header = read_header(path, custom_objects)
         if "observation_space" in header and "action_space" in header:  # else upstream says what is missing
             layout = header.get("_layout") or upstream_layout()
-            native = layout["action_space"]
-            native = _convert_space(header["action_space"]) if native is None else native
+            custom_objects = dict(custom_objects or {})
+            if "observation_space" in custom_objects and header["observation_space"] == layout["observation_space"]:
+                del custom_objects["observation_space"]  # the native one, which the network does not take
+                header = read_header(path, custom_objects)
+            native: Any = header["action_space"]  # None if it is translated, unless the caller has replaced it
+            native = layout["action_space"] if native is None else _convert_space(native)
             codec = ActionCodec(native, cls._action_kind, cls.__name__, layout["rescale"])
-            if not codec.identity:
-                layout["action_space"] = native
-                custom_objects = {**(custom_objects or {}), "action_space": codec.space}
+            layout["action_space"] = None if codec.identity else native
+            custom_objects["action_space"] = codec.space
             if env is not None:
                 view = cls._wrap_env(env, header["verbose"])
                 require_same_spaces("load()", view.venv, layout, _convert_space(header["observation_space"]), native)
                 layout["fractions"] |= layout_of(view)["fractions"]
                 env = RolloutView(view.venv, codec)
             kwargs["_layout"] = layout
-        return super().load(path, env, device, custom_objects, print_system_info, force_reset, **kwargs)
+        with files.naming_damage(path, "model"):
+            return super().load(path, env, device, custom_objects, print_system_info, force_reset, **kwargs)

@@ -3,12 +3,16 @@
 import contextlib
 import io
 import os
+import pickle
 import secrets
 import shutil
 import warnings
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from sb3_shapefix.errors import CheckpointError
 
 PathOrFile = str | Path | io.BufferedIOBase
 
@@ -18,6 +22,19 @@ def find(path: Any, suffix: str) -> Any:
     if isinstance(path, str | Path) and not os.path.isfile(path) and os.path.isfile(f"{path}.{suffix}"):
         return f"{path}.{suffix}"
     return path
+
+
+@contextlib.contextmanager
+def naming_damage(path: object, content: str) -> Iterator[None]:
+    """Turn the failure to read a damaged file into an error that names it."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error.__cause__ or error, zipfile.BadZipFile | pickle.UnpicklingError | EOFError):
+            raise
+        raise CheckpointError(
+            f"The file {path} is cut off, damaged, or not a saved {content}. Copy it again, or load an earlier one."
+        ) from error
 
 
 def _destination(path: Path, suffix: str) -> Path:

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
+from sb3_shapefix.algorithms.layout import Layout
 from sb3_shapefix.errors import InputError
 from sb3_shapefix.spaces.observations import ObservationCodec
 from sb3_shapefix.spaces.tree import Assembler
@@ -18,12 +19,12 @@ class Intake:
     Takes one observation or a batch, native or encoded.
 
     :param space: The space that the policy sees
-    :param native: The env's own space, if that is encoded
-    :param fractions: Whether integer Boxes may hold floats
+    :param layout: What else is known about the env that the model was made for
     """
 
-    def __init__(self, space: spaces.Space, native: spaces.Space | None, fractions: bool) -> None:
-        self._reader = Reader(space, "Pass", fractions, is_image_space)
+    def __init__(self, space: spaces.Space, layout: Layout) -> None:
+        native, fractions = layout["observation_space"], layout["fractions"]
+        self._reader = Reader(space, "Pass", fractions, layout["stacked"], is_image_space)
         self._assemble = Assembler(space)
         self._outer = space
         self._codec = None
@@ -35,7 +36,10 @@ class Intake:
                 self._encoded_only = self._keys - {leaf.path[0] for leaf in codec.leaves if leaf.path}
                 self._sees_encoding = codec.space == space  # it does unless images are transposed, or frames stacked
         # What a list must hold to be a batch of structured observations.
-        self._row_types = {spaces.Dict: (Mapping,), spaces.Tuple: (tuple, Mapping)}.get(type(self._outer), ())
+        outer = self._outer
+        self._row_types: tuple[type, ...] = (
+            (tuple, Mapping) if isinstance(outer, spaces.Tuple) else (Mapping,) * isinstance(outer, spaces.Dict)
+        )
 
     def read(self, observation: Any) -> tuple[Any, tuple[int, ...]]:
         """Return the observation, and its batch axes: ``()`` or ``(n,)``."""
@@ -69,7 +73,7 @@ class Intake:
 
     def _out_of_tuple(self, value: tuple[Any, ...]) -> Any:
         space = self._outer
-        if is_reset_pair(value, space):
+        if is_reset_pair(value, space) and isinstance(value[1], Mapping):
             return value[0]
         last = value[-1] if len(value) in (4, 5) else None
         infos = last if isinstance(last, list | tuple) and last else [last]

@@ -6,9 +6,9 @@ from typing import Any, TypedDict
 
 from gymnasium import spaces
 from stable_baselines3.common.save_util import json_to_data
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, is_vecenv_wrapped
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, is_vecenv_wrapped
 
-from sb3_shapefix.algorithms.files import PathOrFile
+from sb3_shapefix.algorithms.files import PathOrFile, naming_damage
 from sb3_shapefix.envs.vec_wrappers import RolloutView, native_observation_space
 from sb3_shapefix.errors import CheckpointError, SpaceMismatchError
 from sb3_shapefix.spaces.tree import first_difference
@@ -24,6 +24,7 @@ class Layout(TypedDict):
     action_space: spaces.Space | None
     rescale: bool  # see ActionCodec
     fractions: bool  # whether the model may have met a VecNormalize, which turns integers into floats
+    stacked: bool  # whether it may have met a VecFrameStack
 
 
 def layout_of(view: RolloutView) -> Layout:
@@ -34,29 +35,26 @@ def layout_of(view: RolloutView) -> Layout:
         action_space=None if codec.identity else codec.native,
         rescale=codec.rescale,
         fractions=is_vecenv_wrapped(view.venv, VecNormalize),
+        stacked=is_vecenv_wrapped(view.venv, VecFrameStack),
     )
 
 
 def upstream_layout() -> Layout:
-    return Layout(version=LAYOUT_VERSION, observation_space=None, action_space=None, rescale=False, fractions=True)
+    return Layout(
+        version=LAYOUT_VERSION, observation_space=None, action_space=None, rescale=False, fractions=True, stacked=True
+    )
 
 
 def read_header(path: PathOrFile, custom_objects: dict[str, Any] | None) -> dict[str, Any]:
     """The few entries of a checkpoint that are needed before the model is built."""
-    name = getattr(path, "name", path) if hasattr(path, "read") else path
-    try:
-        with zipfile.ZipFile(path) as archive:
-            entries = json.loads(archive.read("data"))
-    except (zipfile.BadZipFile, KeyError) as error:
-        raise CheckpointError(
-            f"The file {name} is cut off, damaged, or not a saved model. Copy it again, or load an earlier one."
-        ) from error
+    with naming_damage(path, "model"), zipfile.ZipFile(path) as archive:
+        entries = json.loads(archive.read("data")) if "data" in archive.namelist() else {}
     wanted = {
         key: entries[key] for key in ("observation_space", "action_space", "verbose", "_layout") if key in entries
     }
     header = json_to_data(json.dumps(wanted), custom_objects)
     if "_layout" in entries and header.get("_layout", {}).get("version") != LAYOUT_VERSION:
-        raise CheckpointError(f"The file {name} was saved by a later release. Upgrade sb3-shapefix to load it.")
+        raise CheckpointError(f"The file {path} was saved by a later release. Upgrade sb3-shapefix to load it.")
     return header
 
 

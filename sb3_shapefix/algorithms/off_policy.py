@@ -1,13 +1,13 @@
 """What the mixin needs besides for algorithms that have a replay buffer and action noise."""
 
 import math
-import pickle
 import warnings
 from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, is_vecenv_wrapped, unwrap_vec_wrapper
@@ -17,7 +17,7 @@ from sb3_shapefix.algorithms.adapted import Adapted
 from sb3_shapefix.algorithms.guarded import Guarded
 from sb3_shapefix.algorithms.hindsight import Hindsight
 from sb3_shapefix.algorithms.normalized import with_floats
-from sb3_shapefix.errors import CheckpointError, InputError, ShapefixWarning
+from sb3_shapefix.errors import CheckpointError, InputError, ShapefixWarning, UnsupportedSpaceError
 from sb3_shapefix.signatures import like
 
 
@@ -61,8 +61,35 @@ class AdaptedOffPolicy(Adapted, Guarded, Hindsight, OffPolicyAlgorithm):
             )
         return noise.reshape(n_envs, *shape)
 
+    def _setup_model(self) -> None:
+        self._adopt_view()
+        flat_buffer = self.replay_buffer_class in (ReplayBuffer, NStepReplayBuffer)
+        if self._layout["observation_space"] is not None and (
+            self.n_steps > 1 or self.optimize_memory_usage or flat_buffer
+        ):
+            raise UnsupportedSpaceError(
+                f"Observations from {self.native_observation_space} are encoded as a Dict, for which upstream has no "
+                "n_steps, optimize_memory_usage or ReplayBuffer. Leave those out, or use wrappers.FlattenObservation."
+            )
+        super()._setup_model()
+
+    def _require_fitting(self, buffer: ReplayBuffer) -> None:
+        """Only now, as a loaded buffer that does not fit the env can still be sampled from."""
+        if buffer.n_envs != self.n_envs:
+            raise CheckpointError(
+                f"The replay buffer was filled by {buffer.n_envs} env(s), but the model has {self.n_envs}. "
+                f"Load it into a model with n_envs={buffer.n_envs}."
+            )
+        if not self._action_codec.identity and buffer.action_space != self.action_space:
+            raise CheckpointError(
+                f"The replay buffer holds actions from {buffer.action_space}, which upstream does not store "
+                f"correctly. This model stores {self.action_space}. Start with an empty buffer."
+            )
+
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
-        if self._vec_normalize_env is not None and (buffer := self.replay_buffer) is not None:
+        if (buffer := self.replay_buffer) is not None:
+            self._require_fitting(buffer)
+        if self._vec_normalize_env is not None and buffer is not None:
             stack = unwrap_vec_wrapper(self.env, VecFrameStack)  # type: ignore[arg-type]
             if stack is not None and stack.stacked_obs.n_stack > 1 and is_vecenv_wrapped(stack, VecNormalize):
                 raise InputError(
@@ -87,10 +114,5 @@ class AdaptedOffPolicy(Adapted, Guarded, Hindsight, OffPolicyAlgorithm):
     @like(OffPolicyAlgorithm.load_replay_buffer)
     def load_replay_buffer(self, path: files.PathOrFile, *args: Any, **kwargs: Any) -> None:
         path = files.find(path, "pkl")
-        try:
+        with files.naming_damage(path, "replay buffer"):
             super().load_replay_buffer(path, *args, **kwargs)
-        except (EOFError, pickle.UnpicklingError) as error:
-            raise CheckpointError(
-                f"The file {path} is cut off, damaged, or not a saved replay buffer. Copy it again, or load an "
-                "earlier one."
-            ) from error

@@ -1,17 +1,19 @@
 """The wrapper that checks everything an env returns, and encodes its observations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.env_util import unwrap_wrapper
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
-from sb3_shapefix.envs.api import GymnasiumApi, shield_wrappers
-from sb3_shapefix.errors import UnsupportedSpaceError
+from sb3_shapefix.envs.checked import CheckedEnv
+from sb3_shapefix.errors import SpaceMismatchError, UnsupportedSpaceError
 from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.observations import ObservationCodec
 from sb3_shapefix.spaces.tree import leaves
@@ -25,10 +27,14 @@ def single_env(env: Any) -> gym.Env:
             f"{type(env).__name__} is a Gymnasium VectorEnv, but Stable-Baselines3 has its own way to run several "
             "envs. Use sb3_shapefix.make_vec_env(env_id, n_envs=...) instead."
         )
+    if isinstance(env, VecEnv | str | type):
+        raise UnsupportedSpaceError(
+            f"A single env is needed here, but this is {env!r}. Pass what gymnasium.make or your env's class returns."
+        )
     return _patch_env(env)
 
 
-class AdaptEnv(GymnasiumApi):
+class AdaptEnv(CheckedEnv):
     """
     Check what ``env`` returns, repair what has one reading, and encode observations that upstream cannot take.
 
@@ -40,17 +46,16 @@ class AdaptEnv(GymnasiumApi):
 
     def __init__(self, env: gym.Env) -> None:
         env = single_env(env)
-        shield_wrappers(env)
-        # Set first: what is set after GymnasiumApi.__init__ goes to the env below.
-        self.codec = ObservationCodec(env.observation_space)
+        # What is set after the base's __init__ goes to the env below.
+        codec = ObservationCodec(env.observation_space)
         discrete = not any(isinstance(leaf.space, spaces.Box) for leaf in leaves(env.action_space, "action_space"))
         self._mask_reader = MaskReader(env.action_space) if discrete else None
         inner = unwrap_wrapper(env, AdaptEnv)
         self.native_observation_space: spaces.Space = (
             inner.native_observation_space if isinstance(inner, AdaptEnv) else env.observation_space
         )
-        super().__init__(env, self.codec.reader())
-        self._observation_space = self.codec.space
+        super().__init__(env, codec.reader())
+        vars(self)["_observation_space"] = codec.space
 
     def run_with_env(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call ``function(self, *args)``. Through ``env_method``, that runs where the env lives."""
@@ -69,6 +74,32 @@ class AdaptEnv(GymnasiumApi):
             raise self.contract_error("action_masks()", misfit) from None
 
 
+class _Unseen(AdaptEnv):
+    """The one that a VecEnv adds. ``get_attr`` and ``env_method`` reach the caller's env as if it were not there."""
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        if name in ("action_masks", "native_observation_space", "run_with_env"):
+            return getattr(self, name)
+        return self.env.get_wrapper_attr(name)
+
+
 def adapt(env: gym.Env) -> gym.Env:
     """Wrap ``env`` in :class:`AdaptEnv`, unless that would only repeat the checks of one that it has."""
-    return env if isinstance(env.env if isinstance(env, Monitor) else env, AdaptEnv) else AdaptEnv(env)
+    return env if isinstance(env.env if isinstance(env, Monitor) else env, AdaptEnv) else _Unseen(env)
+
+
+def require_alike(envs: Sequence[tuple[spaces.Space, spaces.Space]]) -> None:
+    """A VecEnv goes by its first env's observation and action space. Bounds may differ, but not shapes or offsets."""
+
+    def outline(space: spaces.Space) -> list[Any]:
+        return [
+            (path, part.shape, np.ravel(getattr(part, "start", 0)).any() and str(part.start))
+            for path, part in leaves(space)
+        ]
+
+    for index, pair in enumerate(envs[1:], 1):
+        for name, first, other in zip(("observation_space", "action_space"), envs[0], pair, strict=True):
+            if outline(first) != outline(other):
+                raise SpaceMismatchError(
+                    f"Env {index} has the {name} {other}, but env 0 has {first}. Give all envs of a VecEnv the same."
+                )

@@ -10,7 +10,7 @@ import numpy as np
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3_shapefix.envs.adapt import adapt, single_env
+from sb3_shapefix.envs.adapt import adapt, require_alike, single_env
 
 _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
 
@@ -25,6 +25,7 @@ class DummyVecEnv(vec_env.DummyVecEnv):
     def __init__(self, env_fns: list[Callable[[], gym.Env]]) -> None:
         envs = [single_env(make()) for make in env_fns]
         super().__init__([partial(adapt, env) for env in envs])
+        require_alike([(env.observation_space, env.action_space) for env in self.envs])
         # `envs` holds what the caller made, as it does upstream.
         self._adapted, self._adapted_from, self.envs = self.envs, list(envs), envs
 

@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 import cloudpickle
 import gymnasium as gym
 from stable_baselines3.common import vec_env
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from stable_baselines3.common.vec_env.subproc_vec_env import _worker
 
-from sb3_shapefix.envs.adapt import adapt
+from sb3_shapefix.envs.adapt import adapt, require_alike
 from sb3_shapefix.errors import InputError
 
 
@@ -65,15 +66,19 @@ class _Line:
     def send(self, request: Any) -> None:
         if self._unread:
             self._unread = False
-            self._connection.recv()
+            self._connection.recv_bytes()
         self._connection.send(request)
         self._unread = True
 
     def recv(self) -> Any:
         if not self._unread:
             raise InputError("SubprocVecEnv has no step to wait for. Call step_wait() right after step_async().")
-        reply = self._connection.recv()
+        try:
+            message = self._connection.recv_bytes()
+        except (EOFError, ConnectionError):
+            raise EOFError("A worker of SubprocVecEnv has exited or crashed. DummyVecEnv will show where.") from None
         self._unread = False
+        reply = pickle.loads(message)
         if isinstance(reply, _Failure):
             reply.throw()
         return reply
@@ -110,10 +115,16 @@ class SubprocVecEnv(vec_env.SubprocVecEnv):
             for line in lines:
                 line.send(("get_spaces", None))
             replies = [line.recv() for line in lines]  # from all, as any of them may have failed to start
+            require_alike(replies)
             vec_env.VecEnv.__init__(self, len(lines), *replies[0])
         except BaseException:
             self._terminate()
             raise
+
+    def step_wait(self) -> VecEnvStepReturn:
+        # As in DummyVecEnv, `buf_infos` keeps its values when a wrapper above edits the infos.
+        observations, rewards, dones, self.buf_infos = super().step_wait()
+        return observations, rewards, dones, [*map(dict.copy, self.buf_infos)]
 
     def close(self) -> None:
         self.waiting = False  # each line drops its own unread reply

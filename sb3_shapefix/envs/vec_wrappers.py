@@ -54,13 +54,21 @@ class AdaptVecEnv(VecEnvWrapper):
         try:
             observations = self._read(observations, (count,))
             rewards, dones = read_rewards(rewards, count), read_flags(dones, "done", count)
-            for info, done in zip(infos, dones.tolist(), strict=True):
-                if done and info.get("terminal_observation") is not None:
-                    info["terminal_observation"] = self._read(info["terminal_observation"])
+            for index in dones.nonzero()[0].tolist():
+                self._read_terminal(infos[index])
         except Misfit as misfit:
             source = type(self.venv).__name__
             raise EnvContractError(f"{source}.step() returned {misfit} This was its step {self._steps}.") from None
         return observations, rewards, dones, infos
+
+    def _read_terminal(self, info: dict[str, Any]) -> None:
+        try:
+            if info.get("terminal_observation") is not None:
+                info["terminal_observation"] = self._read(info["terminal_observation"])
+        except Misfit as misfit:
+            # After a true end its value is never used, and many VecEnvWrappers do not bother to convert it.
+            if info.get("TimeLimit.truncated") or self.observation_space is not self.venv.observation_space:
+                raise Misfit(f"in info['terminal_observation'] {misfit}") from None
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         results = self.venv.env_method(method_name, *args, indices=indices, **kwargs)

@@ -131,7 +131,7 @@ def _through(wrapper: gym.RewardWrapper, rewards: np.ndarray) -> np.ndarray:
 def _evaluate_method(env: Any, name: str, depth: int, *args: Any) -> _Answer:
     wrappers = []
     while depth:
-        depth -= not isinstance(env, GymnasiumApi)  # not counted, as more of them can be slipped in at any time
+        depth -= not isinstance(env, GymnasiumApi)  # ours are not counted, as a VecEnv adds one of its own
         if name == REWARD and isinstance(env, gym.RewardWrapper):
             wrappers.append(env)
         env = env.env

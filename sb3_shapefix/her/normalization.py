@@ -30,7 +30,9 @@ def restore_terminal(
     shown = info.get("terminal_observation")
     if shown is None:
         return
-    live_infos = getattr(normalizer.unwrapped, "buf_infos", None)  # a DummyVecEnv still has the original
+    live_infos = getattr(
+        normalizer.unwrapped, "buf_infos", None
+    )  # our VecEnvs and a DummyVecEnv still have the original
     original = live_infos[env].get("terminal_observation") if live_infos else None
     clip = normalizer.clip_obs
     for key, rms in _statistics(normalizer).items():

@@ -34,7 +34,8 @@ class MixedBox(spaces.Box):
     """
 
     def __init__(self, low: np.ndarray, high: np.ndarray, nvec: np.ndarray) -> None:
-        super().__init__(np.append(low, 0 * nvec).astype(np.float32), np.append(high, nvec - 1).astype(np.float32))
+        bounds: Any = np.array([np.append(low, 0 * nvec), np.append(high, nvec - 1)], np.float32)
+        super().__init__(*bounds)
         self.n_continuous = len(low)
         self.nvec = nvec
 

@@ -1,5 +1,6 @@
 """Checks on the rest of a step: the reward and the two end flags."""
 
+from decimal import Decimal
 from numbers import Real
 from typing import Any
 
@@ -16,7 +17,9 @@ def _one_each(value: Any, name: str, wanted: str, count: int) -> np.ndarray:
     if type(value) is np.ndarray and value.shape == (count,) and value.dtype.kind in "biuf":
         return value
     # A tuple is never taken for its content: it is a stray comma, or two results in one.
-    array = None if isinstance(value, tuple) else as_numbers(float(value) if isinstance(value, Real) else value)
+    array = (
+        None if isinstance(value, tuple) else as_numbers(float(value) if isinstance(value, Real | Decimal) else value)
+    )
     if array is None or array.size != count:
         each = "" if count == 1 else f" for each of the {count} envs"
         raise Misfit(f"{brief(value)} as {name}, but that must be {wanted}{each}. Return just that, in no tuple.")

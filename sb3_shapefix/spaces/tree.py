@@ -30,10 +30,15 @@ def path_name(root: str, path: Path) -> str:
     return root + "".join(f"[{key!r}]" for key in path)
 
 
+def _rank(key: Any) -> tuple[int, Any]:
+    """Integers in order, then strings, then whatever else is a key."""
+    return (0, key) if isinstance(key, int | np.integer) else (1, key) if isinstance(key, str) else (2, repr(key))
+
+
 def children(space: spaces.Space) -> list[tuple[Any, spaces.Space]] | None:
     """The keys and subspaces of a branch, or None for a leaf. Sorted, as equal Dicts can iterate differently."""
     if isinstance(space, spaces.Dict):
-        return sorted(space.spaces.items(), key=lambda item: (str(item[0]), isinstance(item[0], str)))
+        return sorted(space.spaces.items(), key=lambda item: _rank(item[0]))
     return list(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
 
 
@@ -114,14 +119,6 @@ class Assembler:
         parts = [part.rows(columns) if isinstance(part, Assembler) else part(columns) for part in self._parts.values()]
         rows = zip(*parts, strict=False) if parts else itertools.repeat(())
         return map(dict, map(zip, itertools.repeat(self._parts), rows)) if self._named else rows
-
-
-def assemble(space: spaces.Space, values: Sequence[Any]) -> Any:
-    """
-    >>> assemble(spaces.Dict({"a": spaces.Tuple([spaces.Discrete(3)]), "b": spaces.Discrete(2)}), [2, 1])
-    {'a': (2,), 'b': 1}
-    """
-    return Assembler(space)(values)
 
 
 def categories(space: Any) -> tuple[np.ndarray, np.ndarray]:

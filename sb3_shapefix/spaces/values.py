@@ -49,7 +49,7 @@ def is_reset_pair(value: Any, space: spaces.Space) -> bool:
     if not (isinstance(value, tuple | list) and len(value) == 2):
         return False
     if not (value[1] is None or isinstance(value[1], Mapping | str)):
-        return False
+        return bool(space.shape) and getattr(value[0], "shape", None) == space.shape
     if isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict):
         return is_reset_pair(value[0], space[0])
     # `(0.5, None)` is a faulty observation, unless the space is a single number.
@@ -66,13 +66,14 @@ def _only_reshaped(given: tuple[int, ...], declared: tuple[int, ...]) -> bool:
 class LeafReader:
     """Turns what came for one leaf into a new array of the leaf's shape and dtype."""
 
-    def __init__(self, leaf: Leaf, verb: str, fractions: bool, image: bool) -> None:
+    def __init__(self, leaf: Leaf, verb: str, fractions: bool, image: bool, stacked: bool) -> None:
         space = leaf.space
         self.name = path_name("observation", leaf.path)
         self.shape: tuple[int, ...] = space.shape
         self.repairs: set[tuple[str, Any]] = set()
         self._declared = path_name("observation_space", leaf.path)
         self._verb, self._image, self._dtype = verb, image, np.dtype(space.dtype)
+        self._stacked = stacked
         self._fractions = fractions and isinstance(space, spaces.Box) and not image
         self._floats = self._dtype.kind == "f"
         self._limit = min(float(np.finfo(self._dtype).max), FLOAT32_MAX) if self._floats else FLOAT32_MAX
@@ -125,7 +126,10 @@ class LeafReader:
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         """Whether one observation of this shape can be read."""
-        return _only_reshaped(shape, self.shape) or self._channels_last(shape)
+        return self._reshapes(shape) or self._channels_last(shape)
+
+    def _reshapes(self, shape: tuple[int, ...]) -> bool:
+        return _only_reshaped(shape, self.shape) and not (self._stacked and len(shape) > 1)
 
     def _channels_last(self, shape: tuple[int, ...]) -> bool:
         return self._image and shape == (*self.shape[1:], self.shape[0])
@@ -139,17 +143,19 @@ class LeafReader:
             )
         if self._channels_last(given):
             return np.moveaxis(array, -1, -3)
-        if not _only_reshaped(given, self.shape):
+        if not self._reshapes(given):
             size = math.prod(self.shape)
             fix = (
                 "Put its axes in that order"
                 if math.prod(given) == size
                 else f"{self._verb} {size} value{'s' * (size != 1)}"
             )
-            raise Misfit(
-                f"{self.name} with shape {given}, but {self._declared} has shape {self.shape}. "
-                f"{fix}, or declare shape={given}."
+            fix = (
+                "Give the env the VecFrameStack it was trained with, if any"
+                if self._stacked
+                else f"{fix}, or declare shape={given}"
             )
+            raise Misfit(f"{self.name} with shape {given}, but {self._declared} has shape {self.shape}. {fix}.")
         self.repairs.add(("reshaped from", given))
         return array.reshape(lead + self.shape)
 
@@ -193,6 +199,8 @@ class Reader:
 
     :param verb: How a remedy addresses the source, ``Return`` or ``Pass``
     :param fractions: Let integer Boxes hold floats, as they do above a VecNormalize
+    :param stacked: Whether ``space`` may be a frame stack. A batch of single frames can then look like one stack in
+        another shape, so only flat values are reshaped
     :param is_image: Picks the channel-first leaves that may also come channel-last
     """
 
@@ -201,9 +209,10 @@ class Reader:
         space: spaces.Space,
         verb: str = "Return",
         fractions: bool = False,
+        stacked: bool = False,
         is_image: Callable[[Any], bool] = lambda space: False,
     ) -> None:
-        self.leaves = [LeafReader(leaf, verb, fractions, is_image(leaf.space)) for leaf in leaves(space)]
+        self.leaves = [LeafReader(leaf, verb, fractions, is_image(leaf.space), stacked) for leaf in leaves(space)]
         self._verb = verb
         self._plan = self._outline(space, ())
 
