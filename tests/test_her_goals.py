@@ -243,10 +243,14 @@ OPAQUE = {
     "noisy": (lambda: MapGoals(Walk(), lambda goal: goal + np.random.normal(0, 0.01, 2), box(2)), "MapGoals d"),
     "lossy": (lambda: MapGoals(Walk(), lambda goal: goal[:1], box(1)), "MapGoals drops"),
     "relative": (lambda: Relative(Walk(), "desired_goal"), "Relative does more"),
-    "leaky": (lambda: Relative(Walk(), "observation"), "Relative mixes"),
     "no observation method": (lambda: InStep(Walk()), "InStep changes the goal spaces"),
     "no method": (lambda: Toy(Walk().observation_space, box(2), 6), "has no compute_reward"),
 }
+
+
+def test_a_goal_that_leaks_into_the_observation_is_refused_whatever_the_reward():
+    with pytest.raises(HindsightError, match=r"Relative mixes.*features extractor"):
+        buffer_for(vec_env.DummyVecEnv([lambda: Relative(Walk(), "observation")]), compute_reward=lambda *pair: 0)
 
 
 @pytest.mark.parametrize(("make", "words"), OPAQUE.values(), ids=OPAQUE)

@@ -112,7 +112,7 @@ def _stage(layer: Any, inner: Level, outer: Level) -> Stage | None:
     if can_be_probed(layer):
         try:
             return probe(layer, inner, outer)
-        except Opaque:
+        except (Opaque, HindsightError):
             raise
         except Exception as error:
             reason = f"changes the goal spaces, and its observation() raised {error!r} on a random observation"

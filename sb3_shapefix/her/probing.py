@@ -12,7 +12,8 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 
-from sb3_shapefix.her.columns import ColumnMap, Columns, Opaque
+from sb3_shapefix.errors import HindsightError
+from sb3_shapefix.her.columns import ColumnMap, Columns
 from sb3_shapefix.her.stages import ACHIEVED, DESIRED, Goals, Level, Stage
 from sb3_shapefix.spaces.tree import Path, pick
 
@@ -118,7 +119,10 @@ def probe(wrapper: Any, inner: Level, outer: Level) -> Stage | None:
         # The third call tells a part that follows the goal from one that is random or counts calls.
         first, moved, again = (others(row) for row in (lows[DESIRED], below[DESIRED].draw(rng), lows[DESIRED]))
         if first == again and (moved != first or others(below[DESIRED].high) != first):
-            raise Opaque("mixes the desired goal into other parts of the observation")
+            raise HindsightError(  # no function of the user's could put that right
+                f"{type(wrapper).__name__} mixes the desired goal into other parts of the observation, which would "
+                "still show the old goal after relabelling. Compute those in a features extractor instead."
+            )
     return None if all(columns.identity for columns in maps) else Rearrangement(inner, outer, maps)
 
 
