@@ -89,6 +89,13 @@ def test_a_change_to_the_policy_counts_at_once(name, change):
     match(name, lambda model: learn(model, callback=At(CHANGES[change])))
 
 
+def test_a_hook_on_the_lstm_counts_from_the_next_step():
+    def halve(policy):
+        policy.lstm_actor.register_forward_hook(lambda module, args, out: (out[0] / 2, out[1]))
+
+    match("RecurrentPPO", lambda model: learn(model, callback=At(halve)), net={"activation_fn": nn.GELU})
+
+
 def test_a_global_hook_counts():
     def double(module, args, out):
         return out * 2 if isinstance(module, nn.Tanh) else None
@@ -201,6 +208,7 @@ def test_custom_recurrent_policies_call_the_lstm_once_a_minibatch(overridden):
     model.policy.lstm_actor.register_forward_hook(lambda module, args, out: calls.append(module.training))
     learn(model, 1)
     assert sum(calls) == 3 * model.n_epochs
+    assert calls.count(False) == model.n_steps
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -10,7 +10,7 @@ from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from torch import nn
 
 from sb3_shapefix.networks.lstm import State
-from sb3_shapefix.networks.stock import inherits
+from sb3_shapefix.networks.stock import hook_tables, inherits
 
 
 class Sequences(NamedTuple):
@@ -52,6 +52,15 @@ class _Padding:
         return padded
 
 
+def _step(features: th.Tensor, lstm_states: Any, lstm: nn.LSTM) -> tuple[th.Tensor, Any]:
+    """One step of ``lstm``. On a CPU the module would first repack its weights, which takes longer than the step."""
+    states = []
+    for hidden, cell, weights in zip(*lstm_states, lstm.all_weights, strict=True):
+        states.append(th.lstm_cell(features, (hidden, cell), *weights))
+        features = states[-1][0]
+    return features, tuple(map(th.stack, zip(*states, strict=True)))
+
+
 @cache
 def _stand_in_class(policy_class: Any) -> type:
     class StandIn(policy_class):
@@ -69,6 +78,8 @@ def _stand_in_class(policy_class: Any) -> type:
                     # With the states zeroed beforehand, upstream sees no reason to loop over the steps.
                     lstm_states = tuple(state * (1.0 - starts[:, :1]) for state in lstm_states)
                     episode_starts = th.zeros_like(episode_starts)
+                    if starts.shape[1] == 1 and features.is_cpu and not any(hook_tables(lstm)):
+                        return _step(features.reshape(len(starts), -1), lstm_states, lstm)
             output, lstm_states = process(features, lstm_states, episode_starts, lstm)
             return output.index_select(0, self._padding.rows) if self._padding else output, lstm_states
 

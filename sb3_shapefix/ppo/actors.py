@@ -6,12 +6,14 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, RecurrentRolloutBuffer
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_shapefix.networks.kernel import Kernel, finite
-from sb3_shapefix.networks.stock import inherits
+from sb3_shapefix.networks.sequences import stand_in
+from sb3_shapefix.networks.stock import hook_tables, inherits
 
 _RECURRENT_BUFFERS = (RecurrentRolloutBuffer, RecurrentDictRolloutBuffer)
 
@@ -32,6 +34,9 @@ class Actor:
     def __init__(self, policy: Any, buffer: RolloutBuffer) -> None:
         self.policy, self.buffer, self.device = policy, buffer, policy.device
         self.batch_shape = (-1, *policy.action_space.shape)
+        # A hook is handed its module, which must then be the policy itself.
+        if isinstance(policy, RecurrentActorCriticPolicy) and not any(hook_tables(policy)):
+            self.policy = stand_in(policy)
 
     def _memory(self, lstm_states: Any, episode_starts: np.ndarray) -> tuple:
         if lstm_states is None:
@@ -75,8 +80,7 @@ class KernelActor(Actor):
     """Computes in NumPy. Its tensors are views, so a callback's edits to them count as they do upstream."""
 
     def __init__(self, policy: Any, buffer: RolloutBuffer, kernel: Kernel) -> None:
-        super().__init__(policy, buffer)
-        self.kernel = kernel
+        self.kernel, self.buffer, self.batch_shape = kernel, buffer, (-1, *policy.action_space.shape)
         self.stock_buffer = any(inherits(buffer, stock, "add") for stock in (RolloutBuffer, DictRolloutBuffer))
         # A recurrent buffer's `add` calls the next one, which in a subclass could be a mixin's.
         self.stock_buffer |= type(buffer) in _RECURRENT_BUFFERS and inherits(buffer, type(buffer), "add")
