@@ -1,5 +1,6 @@
 """Only the imports change; the numbers are the same; there is no lock-in; there are no side effects."""
 
+import copy
 import inspect
 import subprocess
 import sys
@@ -100,6 +101,15 @@ def test_a_subclass_with_its_own_rollout_loop():
     env = Toy(None, spaces.Discrete(2, start=5))
     Mine("MlpPolicy", env, n_steps=16, batch_size=16, seed=0).learn(16)
     assert set(env.actions) == {5, 6}
+
+
+@pytest.mark.parametrize("library", [sf, UPSTREAM], ids=["our VecEnv", "upstream's"])
+@pytest.mark.parametrize("name", ["PPO", "DQN"])
+def test_a_trained_model_can_be_copied(name, library):
+    model = small(name, library.make_vec_env(Toy)).learn(16)
+    before, twin = weights(model), copy.deepcopy(model)
+    assert (weights(twin.learn(16)) != before).any() and (weights(model) == before).all()
+    assert len(model.env.get_attr("actions")[0]) == 16
 
 
 def test_the_users_env_objects_stay_within_reach():

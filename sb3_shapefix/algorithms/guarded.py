@@ -10,9 +10,7 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 
-from sb3_shapefix.ppo.divergence import diverged, is_non_finite_output
-
-_OUTPUT = "the policy's action distribution"
+from sb3_shapefix.ppo.divergence import POLICY_OUTPUT, diverged, is_non_finite_output
 
 
 def _parameters(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
@@ -29,7 +27,7 @@ class Guarded(BaseAlgorithm):
                 return super().collect_rollouts(*args, **kwargs)
             except ValueError as error:
                 if is_non_finite_output(error):
-                    raise diverged(self, "collect_rollouts", {}, {}, _OUTPUT) from error
+                    raise diverged(self, "collect_rollouts", {}, {}, POLICY_OUTPUT) from error
                 raise
 
         def train(self, *args: Any, **kwargs: Any) -> None:
@@ -51,7 +49,7 @@ class Guarded(BaseAlgorithm):
             # A line search, as TRPO has, goes round the optimizer and swaps in trial weights.
             for parameter, data in storage:
                 parameter.data = data
-            raise diverged(self, "train", {}, {}, _OUTPUT) from error
+            raise diverged(self, "train", {}, {}, POLICY_OUTPUT) from error
         finally:
             for hook in hooks:
                 hook.remove()

@@ -1,6 +1,5 @@
 """Checking what an env returns, and saying which call of which env was at fault."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,14 +41,14 @@ class CheckedEnv(GymnasiumApi):
     def __init__(self, env: gym.Env, read: Callable[[Any], Any]) -> None:
         self._read_observation = read
         self._shields = list(_shields(env))
-        self._step_numbers = itertools.count(1)
+        self._steps = 0
         super().__init__(env)
 
     def all_api_repairs(self) -> set[str]:
         return self.api_repairs.union(*(stand_in.api_repairs for _, _, stand_in in self._shields))
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        vars(self)["_step_numbers"] = itertools.count(1)
+        vars(self)["_steps"] = 0
         for wrapper, inner, stand_in in (shields := self._shields):
             wrapper.env = stand_in if wrapper.env is inner else wrapper.env
         try:
@@ -63,8 +62,9 @@ class CheckedEnv(GymnasiumApi):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         # Written out flat, as each call of a helper would be a tenth of the whole cost.
-        number = next(self._step_numbers)
-        for wrapper, inner, stand_in in (shields := self._shields):
+        own = self.__dict__
+        number = own["_steps"] = own["_steps"] + 1
+        for wrapper, inner, stand_in in (shields := own["_shields"]):
             wrapper.env = stand_in if wrapper.env is inner else wrapper.env
         try:
             result: Any = self.env.step(action)
@@ -76,7 +76,7 @@ class CheckedEnv(GymnasiumApi):
             if terminated is not False or truncated is not False:
                 terminated, truncated = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
             if number == 1:
-                vars(self)["_shields"] = [shield for shield in shields if shield[2].needed]
+                own["_shields"] = [shield for shield in shields if shield[2].needed]
             return self._read_observation(observation), reward, terminated, truncated, info
         except Misfit as misfit:
             raise self.contract_error("step()", misfit, f" This was step {number} of the episode.") from None

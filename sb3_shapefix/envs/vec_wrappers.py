@@ -118,6 +118,9 @@ class RolloutView(VecEnvWrapper):
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.venv, name, value)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RolloutView, (self.venv, self.action_codec)  # no VecEnvWrapper can be copied, so not the checking one
+
     def reset(self) -> VecEnvObs:
         return self.checked_env.reset()
 

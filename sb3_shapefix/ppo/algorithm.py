@@ -18,7 +18,7 @@ from sb3_shapefix.networks.sequences import stand_in
 from sb3_shapefix.networks.stock import Watch
 from sb3_shapefix.ppo import memory
 from sb3_shapefix.ppo.actors import Actor, KernelActor, bound
-from sb3_shapefix.ppo.divergence import diverged, is_non_finite_output
+from sb3_shapefix.ppo.divergence import POLICY_OUTPUT, diverged, is_non_finite_output
 from sb3_shapefix.ppo.learners import AutogradLearner, learner_for
 from sb3_shapefix.ppo.minibatches import Minibatch, minibatches
 from sb3_shapefix.ppo.objective import Losses, Objective
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm as Base
 else:
     Base = object
-
-_OUTPUT = "the policy's action distribution"
 
 
 class _Survey:
@@ -51,7 +49,7 @@ class _Survey:
 class FastPPO(Base):
     """Upstream's algorithm, number for number, without its overheads. It goes before PPO or RecurrentPPO as a base."""
 
-    batch_size: int
+    batch_size: Any
     n_epochs: int
     clip_range: Any
     clip_range_vf: Any
@@ -111,7 +109,9 @@ class FastPPO(Base):
             except (NonFiniteOutput, ValueError) as error:
                 if not is_non_finite_output(error):
                     raise
-                raise diverged(self, "collect_rollouts", {"the observation": self._last_obs}, {}, _OUTPUT) from error
+                raise diverged(
+                    self, "collect_rollouts", {"the observation": self._last_obs}, {}, POLICY_OUTPUT
+                ) from error
             if states is not None:  # For callbacks, which must not find these names under PPO
                 lstm_states = states
                 episode_starts = th.as_tensor(self._last_episode_starts.astype(np.float32), device=self.device)
@@ -203,7 +203,7 @@ class FastPPO(Base):
         except ValueError as error:
             if not is_non_finite_output(error):
                 raise
-            raise self._diverged(batch, {}, _OUTPUT) from error
+            raise self._diverged(batch, {}, POLICY_OUTPUT) from error
         losses, gradients = objective(batch, values, log_prob, entropy)
         history.append(losses)
         if self.target_kl is not None and losses.approx_kl > 1.5 * self.target_kl:
@@ -268,6 +268,6 @@ class FastPPO(Base):
         except (NonFiniteOutput, ValueError) as error:
             if not is_non_finite_output(error):
                 raise
-            raise diverged(self, "predict", {"the observation": observation}, {}, _OUTPUT) from error
+            raise diverged(self, "predict", {"the observation": observation}, {}, POLICY_OUTPUT) from error
         shape = policy.action_space.shape
         return bound(policy, actions.reshape((-1, *shape) if batched else shape)), state

@@ -8,6 +8,7 @@ import torch as th
 from sb3_shapefix.errors import DivergenceError
 from sb3_shapefix.networks.kernel import NonFiniteOutput
 
+POLICY_OUTPUT = "the policy's action distribution"
 _FROM_DATA = "Check the env, its wrappers, and any callback that edits the rollout buffer."
 _FROM_TRAINING = "Lower the learning rate, or scale the observations and rewards, for instance with VecNormalize."
 _FROM_WEIGHTS = "Load an earlier checkpoint."

@@ -72,7 +72,7 @@ class LeafReader:
         self.shape: tuple[int, ...] = space.shape
         self.repairs: set[tuple[str, Any]] = set()
         self._declared = path_name("observation_space", leaf.path)
-        self._verb, self._image, self._dtype = verb, image, np.dtype(space.dtype)
+        self._verb, self._image, self._dtype = verb, image, np.dtype(space.dtype.type)
         self._stacked = stacked
         self._fractions = fractions and isinstance(space, spaces.Box) and not image
         self._floats = self._dtype.kind == "f"
