@@ -22,7 +22,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if difference := difference_of(item):
             item.add_marker(pytest.mark.xfail(reason=difference.reason, strict=True))
-        elif item.nodeid == SEED_DEPENDENT:
+        elif item.nodeid in SEED_DEPENDENT:
             item.add_marker(pytest.mark.xfail(reason="Depends on the seed", raises=AssertionError, strict=False))
 
 

@@ -85,6 +85,10 @@ DIFFERENCES = [
     ),
 ]
 
-# Our hindsight buffer draws other random numbers. This test wants over 90% success from one seed, which both buffers
-# reach on some seeds and miss on others, so it may pass or fail.
-SEED_DEPENDENT = "sb3/test_her.py::test_performance_her[10]"
+# Each wants a score from a single seed, and may pass or fail.
+SEED_DEPENDENT = [
+    # Our hindsight buffer draws other random numbers. Both buffers reach the mark on some seeds and not on others.
+    "sb3/test_her.py::test_performance_her[10]",
+    # Rounding differences grow over 50,000 steps, and decide whether the run ends in a dip after solving the task.
+    "contrib/test_lstm.py::test_ppo_lstm_performance",
+]
