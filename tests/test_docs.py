@@ -1,10 +1,13 @@
 """The README, the docs and the examples say what the package does."""
 
+import doctest
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+
+from sb3_shapefix.spaces import observations, tree
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -38,3 +41,9 @@ def test_examples_learn(script, capsys):
 def test_the_differences_are_those_of_the_scenarios():
     generator = runpy.run_path(str(ROOT / "docs/make_differences.py"))
     assert generator["PAGE"].read_text() == generator["current_page"](), "run docs/make_differences.py"
+
+
+@pytest.mark.parametrize("module", [observations, tree])
+def test_docstring_examples(module):
+    result = doctest.testmod(module)
+    assert result.attempted and not result.failed
