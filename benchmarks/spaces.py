@@ -80,7 +80,7 @@ def structured() -> list[list[str]]:
             )
             for library, nested in ((OURS, True), (OURS, False), (UPSTREAM, False))
         )
-        rows.append([name, str(n_envs), f"{time_ratio(tree, flat) - 1:+.0%}", f"{time_ratio(theirs, tree, 2):.1f}x"])
+        rows.append([name, str(n_envs), f"{time_ratio(tree, flat) - 1:+.0%}", f"{time_ratio(theirs, tree, 2):.2f}x"])
     return rows
 
 

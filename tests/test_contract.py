@@ -47,7 +47,10 @@ CONTRACT = {
     "callback": (lambda: sb3.common.callbacks.EvalCallback, "_init_callback _on_step"),
     "gymnasium wrapper": (lambda: gym.Wrapper(gym.Env()), "_observation_space"),
     "gymnasium env": (gym.Env, "_np_random"),
-    "torch": (lambda: th, "_foreach_add_ _foreach_mul_ _foreach_norm _fused_adam_"),
+    "torch": (
+        lambda: th,
+        "_amp_foreach_non_finite_check_and_unscale_ _foreach_add_ _foreach_mul_ _foreach_norm _fused_adam_",
+    ),
     "torch module": (
         th.nn.Module,
         "_backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks _modules _parameters",

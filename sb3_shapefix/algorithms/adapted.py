@@ -47,7 +47,7 @@ class Adapted(BaseAlgorithm):
         super().__init_subclass__(**kwargs)
         if actions is not None:
             cls._action_kind = actions
-            show_signatures(cls, cls.__bases__[-1], "__init__", "collect_rollouts", "train")
+            show_signatures(cls, cls.__bases__[-1], "__init__", "collect_rollouts", "learn", "train")
         elif own := vars(cls).get("collect_rollouts"):
             # A user's own loop may never call ours, and its actions must be decoded all the same.
             @wraps(own)

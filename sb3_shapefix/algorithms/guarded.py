@@ -1,13 +1,12 @@
 """Keeping NaN out of the weights, for the algorithms whose loops are upstream's."""
 
 import contextlib
-import math
 from collections.abc import Iterator
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 
 from sb3_shapefix.ppo.divergence import POLICY_OUTPUT, diverged, is_non_finite_output
@@ -17,64 +16,73 @@ def _parameters(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def _gradient_check(model: BaseAlgorithm, name: str) -> Any:
+    found, one = th.zeros(1, device=model.device), th.ones(1, device=model.device)
+
+    def check(optimizer: th.optim.Optimizer, *_: Any) -> None:
+        grads = [grad for parameter in _parameters(optimizer) if (grad := parameter.grad) is not None]
+        if dense := [grad for grad in grads if not grad.is_sparse]:
+            # GradScaler's routine, with a scale of 1: one call, and five times quicker than any reduction.
+            th._amp_foreach_non_finite_check_and_unscale_(dense, found, one)
+            if found.item():
+                raise diverged(model, "train", {}, {}, f"the gradient of the loss for {name}")
+
+    return check
+
+
 class Guarded(BaseAlgorithm):
-    """Checks each gradient just before its optimizer would apply it."""
+    """During ``learn``, checks each gradient just before its optimizer would apply it."""
 
-    if not TYPE_CHECKING:  # the arguments differ between on-policy and off-policy algorithms
+    if not TYPE_CHECKING:  # the arguments differ between algorithms
 
-        def collect_rollouts(self, *args: Any, **kwargs: Any) -> Any:
-            try:
-                return super().collect_rollouts(*args, **kwargs)
-            except ValueError as error:
-                if is_non_finite_output(error):
-                    raise diverged(self, "collect_rollouts", {}, {}, POLICY_OUTPUT) from error
-                raise
-
-        def train(self, *args: Any, **kwargs: Any) -> None:
-            with self._checking_gradients(), self._lone_rows_unnormalized():
-                super().train(*args, **kwargs)
+        def learn(self, *args: Any, **kwargs: Any) -> Any:
+            with self._checking_gradients():
+                return super().learn(*args, **kwargs)
 
     @contextlib.contextmanager
     def _checking_gradients(self) -> Iterator[None]:
-        hooks, storage = [], []
-        for name in self._get_torch_save_params()[0]:
-            if isinstance(optimizer := recursive_getattr(self, name), th.optim.Optimizer):
-                hooks.append(optimizer.register_step_pre_hook(partial(self._check_gradients, name)))
-                storage += [(parameter, parameter.data) for parameter in _parameters(optimizer)]
+        with contextlib.ExitStack() as hooks:
+            for name in self._get_torch_save_params()[0]:
+                if isinstance(optimizer := recursive_getattr(self, name), th.optim.Optimizer):
+                    hooks.enter_context(optimizer.register_step_pre_hook(_gradient_check(self, name)))
+            try:
+                yield
+            except ValueError as error:
+                if not is_non_finite_output(error):
+                    raise
+                raise diverged(self, "learn", {}, {}, POLICY_OUTPUT) from error
+
+
+class GuardedOnPolicy(Guarded, OnPolicyAlgorithm):
+    """Also closes the two ways in which an on-policy update makes NaN out of good data, or keeps it."""
+
+    normalize_advantage: bool
+
+    def train(self) -> None:
+        storage = [(parameter, parameter.data) for parameter in _parameters(self.policy.optimizer)]
         try:
-            yield
-        except ValueError as error:
-            if not is_non_finite_output(error):
-                raise
+            with self._lone_rows_unnormalized() if self.normalize_advantage else contextlib.nullcontext():
+                super().train()
+        except ValueError:
             # A line search, as TRPO has, goes round the optimizer and swaps in trial weights.
             for parameter, data in storage:
                 parameter.data = data
-            raise diverged(self, "train", {}, {}, POLICY_OUTPUT) from error
-        finally:
-            for hook in hooks:
-                hook.remove()
-
-    def _check_gradients(self, name: str, optimizer: th.optim.Optimizer, *_: Any) -> None:
-        grads = [parameter.grad for parameter in _parameters(optimizer) if parameter.grad is not None]
-        if grads and not math.isfinite(th.stack([grad.sum() for grad in grads]).sum().item()):
-            raise diverged(self, "train", {}, {}, f"the gradient of the loss for {name}")
+            raise
 
     @contextlib.contextmanager
-    def _lone_rows_unnormalized(self: Any) -> Iterator[None]:
+    def _lone_rows_unnormalized(self) -> Iterator[None]:
         """The advantage of a minibatch of one has no standard deviation. Leave it as it is, as upstream's PPO does."""
-        if not getattr(self, "normalize_advantage", False):
-            yield
-            return
-        get = self.rollout_buffer.get
+        buffer: Any = self.rollout_buffer
+        get = buffer.get
 
         def minibatches(*args: Any, **kwargs: Any) -> Iterator[Any]:
             for minibatch in get(*args, **kwargs):
-                self.normalize_advantage = len(minibatch.advantages) > 1
+                self.normalize_advantage = minibatch.advantages.numel() > 1
                 yield minibatch
 
-        self.rollout_buffer.get = minibatches
+        buffer.get = minibatches
         try:
             yield
         finally:
-            del self.rollout_buffer.get
+            del buffer.get
             self.normalize_advantage = True

@@ -7,7 +7,7 @@ import sb3_contrib as contrib
 import stable_baselines3 as sb3
 
 from sb3_shapefix.algorithms.adapted import Adapted
-from sb3_shapefix.algorithms.guarded import Guarded
+from sb3_shapefix.algorithms.guarded import GuardedOnPolicy
 from sb3_shapefix.algorithms.off_policy import AdaptedOffPolicy
 from sb3_shapefix.errors import InputError
 from sb3_shapefix.ppo.algorithm import FastPPO
@@ -23,15 +23,15 @@ class RecurrentPPO(Adapted, FastPPO, contrib.RecurrentPPO, actions=ActionKind.AN
     """Upstream's RecurrentPPO, faster, for any fixed-size observation and action space."""
 
 
-class A2C(Adapted, Guarded, sb3.A2C, actions=ActionKind.ANY):
+class A2C(Adapted, GuardedOnPolicy, sb3.A2C, actions=ActionKind.ANY):
     """Upstream's A2C, for any fixed-size observation and action space."""
 
 
-class TRPO(Adapted, Guarded, contrib.TRPO, actions=ActionKind.ANY):
+class TRPO(Adapted, GuardedOnPolicy, contrib.TRPO, actions=ActionKind.ANY):
     """Upstream's TRPO, for any fixed-size observation and action space."""
 
 
-class MaskablePPO(Adapted, Guarded, contrib.MaskablePPO, actions=ActionKind.CHOICES):
+class MaskablePPO(Adapted, GuardedOnPolicy, contrib.MaskablePPO, actions=ActionKind.CHOICES):
     """Upstream's MaskablePPO, for any fixed-size observation space and any tree of discrete actions."""
 
     def predict(

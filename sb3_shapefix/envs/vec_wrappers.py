@@ -1,5 +1,6 @@
 """The two layers above a VecEnv: one checks and encodes what comes up, one decodes the actions that go down."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -54,8 +55,8 @@ class AdaptVecEnv(VecEnvWrapper):
         try:
             observations = self._read(observations, (count,))
             rewards, dones = read_rewards(rewards, count), read_flags(dones, "done", count)
-            for index in dones.nonzero()[0].tolist():
-                self._read_terminal(infos[index])
+            for info in itertools.compress(infos, dones.tolist()):
+                self._read_terminal(info)
         except Misfit as misfit:
             source = type(self.venv).__name__
             raise EnvContractError(f"{source}.step() returned {misfit} This was its step {self._steps}.") from None

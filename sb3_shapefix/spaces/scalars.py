@@ -41,9 +41,11 @@ def read_rewards(value: Any, count: int) -> np.ndarray:
 def read_flags(value: Any, name: str, count: int) -> np.ndarray:
     """One bool for each of ``count`` envs."""
     array = _one_each(value, name, "True or False", count)
-    if array.dtype.kind != "b" and not ((array == 0) | (array == 1)).all():
+    if array.dtype.kind == "b":
+        return array
+    if not ((array == 0) | (array == 1)).all():
         raise Misfit(f"{brief(value)} as {name}, but that must be True or False. Check the order of step's results.")
-    return array.astype(bool, copy=False)
+    return array.astype(bool)
 
 
 def read_reward(value: Any) -> float:

@@ -107,7 +107,7 @@ class LeafReader:
         if not self._floats:
             return self._as_integers(array)
         self._require_finite(array)
-        if array.dtype != self._dtype:
+        if array.dtype is not self._dtype and array.dtype != self._dtype:
             self.repairs.add(("converted from", array.dtype))
             self._usual = array.dtype
             return array.astype(self._dtype)
