@@ -11,6 +11,8 @@ from stable_baselines3.common.save_util import recursive_getattr
 
 from sb3_shapefix.ppo.divergence import POLICY_OUTPUT, diverged, is_non_finite_output
 
+_SQUARE_OVERFLOWS = 1.8e19
+
 
 def _parameters(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -24,7 +26,8 @@ def _gradient_check(model: BaseAlgorithm, name: str) -> Any:
         if dense := [grad for grad in grads if not grad.is_sparse]:
             # GradScaler's routine, with a scale of 1: one call, and five times quicker than any reduction.
             th._amp_foreach_non_finite_check_and_unscale_(dense, found, one)
-            if found.item():
+            # A squared error overflows long before its gradient does. That shows in the last layer's bias.
+            if found.item() or abs(dense[-1].sum().item()) > _SQUARE_OVERFLOWS:
                 raise diverged(model, "train", {}, {}, f"the gradient of the loss for {name}")
 
     return check
