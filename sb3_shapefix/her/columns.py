@@ -20,7 +20,8 @@ def _span(space: spaces.Space) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if not isinstance(space, spaces.Box):
         start, count = categories(space)
         return start, start + (count > 1), count
-    low, high = space.low.ravel().astype(np.float64), space.high.ravel().astype(np.float64)
+    low: np.ndarray = space.low.ravel().astype(np.float64)
+    high: np.ndarray = space.high.ravel().astype(np.float64)
     low = np.where(low < -_UNBOUNDED, np.minimum(high, 2) - 4, low)
     high = np.where(high > _UNBOUNDED, np.maximum(low, -2) + 4, high)
     return low, high, np.zeros(len(low), np.int64)

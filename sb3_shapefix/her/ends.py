@@ -122,7 +122,7 @@ class EndRule:
         """Which of these pairs, with these rewards, end an episode."""
         function = self.function
         if function is None:
-            ends = np.zeros(len(rewards), bool)
+            ends: np.ndarray = np.zeros(len(rewards), bool)
         elif function.batched or function.explicit or function.reads_info or self._goes_on_up_to >= self._ends_from:
             ends = self._ask(pairs, rewards)
         else:
