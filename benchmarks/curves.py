@@ -10,13 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 import torch as th
 from matplotlib.figure import Figure
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
+from benchmarks.ppo import NoVelocity
 from benchmarks.timing import machine, table_row, write_between
 from sb3_shapefix.repros.scenario import OURS, UPSTREAM, Library
 
@@ -28,14 +28,9 @@ WINDOW = 20  # episodes in a point of a curve
 STEPS, SECONDS, RETURN = range(3)  # the columns of a curve
 
 
-class _HideVelocities(gym.ObservationWrapper):
-    def observation(self, observation: np.ndarray) -> np.ndarray:
-        return observation * np.array([1, 0, 1, 0], np.float32)
-
-
 def cartpole(library: Library, seed: int) -> Any:
     """RL Zoo's settings for CartPoleNoVel-v1."""
-    env = library.make_vec_env("CartPole-v1", 8, seed, wrapper_class=_HideVelocities)
+    env = library.make_vec_env(NoVelocity, 8, seed)
     return library.RecurrentPPO(
         "MlpLstmPolicy",
         VecNormalize(env, gamma=0.98),
