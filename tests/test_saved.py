@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import Toy
 from stable_baselines3.common.envs import BitFlippingEnv
 
 import sb3_shapefix as sf
+from sb3_shapefix.repros.goal_toys import NestedWalk
 from sb3_shapefix.repros.toys import box
 
 SAVED = Path(__file__).parent / "saved"
@@ -39,3 +41,49 @@ def test_hindsight_format_1():
     assert type(buffer) is sf.HerReplayBuffer
     assert (buffer.pos, buffer.rewards.sum(), buffer.actions[:6].ravel().tolist()) == (20, -19, [3, 2, 2, 1, 1, 0])
     assert model.learn(20, reset_num_timesteps=False).replay_buffer.pos == 40
+
+
+def memory_env():
+    observed = spaces.Dict(image=box(1, 36, 36, low=0, high=255, dtype=np.uint8), lamps=spaces.MultiDiscrete([2, 3]))
+    return Toy(observed, box(2))
+
+
+def small_image_env():
+    return Toy(box(5, 5, 3, low=0, high=255, dtype=np.uint8), box(2))
+
+
+def gradient_image(*shape):
+    return (np.arange(np.prod(shape)) % 251).astype(np.uint8).reshape(shape)
+
+
+def test_a_mixed_policy_on_its_own():
+    policy = sf.PPO.load(SAVED / "layout-1.zip").policy.load(str(SAVED / "mixed-policy-1.pth"))
+    encoded = {"#7:float": [0.25], "arm%2Eq/#0": [0.5, -1], "arm%2Eq/#1:onehot": [0, 1, 0]}
+    action, _ = policy.predict({key: np.float32(value) for key, value in encoded.items()}, deterministic=True)
+    assert action == pytest.approx([0.302868, 0.167645, 5], abs=1e-5)
+
+
+def test_a_recurrent_model():
+    model = sf.RecurrentPPO.load(SAVED / "recurrent-1.zip", memory_env())
+    observation = {"image": gradient_image(1, 36, 36), "lamps": [1, 2]}
+    first, state = model.predict(observation, deterministic=True)
+    second, _ = model.predict(observation, state, deterministic=True)
+    assert [*first, *second] == pytest.approx([0.0336123, -0.0323556, 0.0390450, -0.0374724], abs=1e-6)
+    assert model.policy.optimizer.state and model.learn(8, reset_num_timesteps=False).num_timesteps == 24
+
+
+def test_a_small_image_model():
+    model = sf.PPO.load(SAVED / "small-image-1.zip", small_image_env())
+    action, _ = model.predict(gradient_image(5, 5, 3), deterministic=True)
+    assert action == pytest.approx([0.00029454, -0.00057676], abs=1e-7)
+    assert model.policy.optimizer.state and model.learn(8, reset_num_timesteps=False).num_timesteps == 24
+
+
+@pytest.mark.filterwarnings("ignore:The last trajectory")
+def test_a_nested_goal_buffer():
+    model = sf.SAC.load(SAVED / "nested-goal-1.zip", NestedWalk(ends=True))
+    model.load_replay_buffer(SAVED / "nested-goal-1.pkl")
+    buffer = model.replay_buffer
+    assert (buffer.pos, buffer.full, buffer.rewards.sum()) == (10, True, -39)
+    assert [table.sum() for table in buffer.next_observations.values()] == [67, 155, 129, 90, 222]
+    assert model.learn(20, reset_num_timesteps=False).replay_buffer.pos == 30
