@@ -1,6 +1,7 @@
 """Drop-in subclasses of Stable-Baselines3 and sb3-contrib: change the imports, and nothing else."""
 
-from sb3_shapefix.algorithms.public import A2C, DDPG, DQN, PPO, QRDQN, SAC, TD3, TQC, TRPO, MaskablePPO, RecurrentPPO
+from sb3_shapefix.algorithms.off_policy import DDPG, DQN, QRDQN, SAC, TD3, TQC
+from sb3_shapefix.algorithms.on_policy import A2C, PPO, TRPO, MaskablePPO, RecurrentPPO
 from sb3_shapefix.check import check_env
 from sb3_shapefix.envs.adapt import AdaptEnv
 from sb3_shapefix.envs.dummy import DummyVecEnv

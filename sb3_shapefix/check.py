@@ -12,10 +12,10 @@ from sb3_shapefix.envs.adapt import adapt, single_env
 from sb3_shapefix.envs.checked import CheckedEnv
 from sb3_shapefix.errors import EnvContractError, InputError, ShapefixError
 from sb3_shapefix.her.describe import describe_relabelling, is_goal_env
-from sb3_shapefix.spaces.actions import ActionCodec, ActionKind, MixedBox, algorithms_for, obstacle
+from sb3_shapefix.spaces.actions import ActionCodec, ActionKind, MixedBox, algorithms_for, why_unsupported
 from sb3_shapefix.spaces.observations import ObservationCodec
 from sb3_shapefix.spaces.tree import categories, children, leaves, path_name, walk
-from sb3_shapefix.spaces.values import Misfit, Reader
+from sb3_shapefix.spaces.values import InvalidValue, Reader
 
 _MAX_EPISODE_STEPS = 500
 
@@ -65,14 +65,14 @@ class _Trial:
     def _read(self, call: str, observation: Any) -> None:
         try:
             parts = list(self._reader.split(observation))
-        except Misfit as misfit:
-            self._faults.setdefault(call, str(self._env.contract_error(call, misfit)))
+        except InvalidValue as invalid:
+            self._faults.setdefault(call, str(self._env.contract_error(call, invalid)))
             return
         for (reader, part), (_, space) in zip(parts, self._leaves, strict=True):
             try:
                 value = reader.read(part)
-            except Misfit as misfit:
-                self._faults.setdefault((call, reader.name), str(self._env.contract_error(call, misfit)))
+            except InvalidValue as invalid:
+                self._faults.setdefault((call, reader.name), str(self._env.contract_error(call, invalid)))
                 continue
             if isinstance(space, spaces.Box) and np.any((value < space.low) | (value > space.high)):
                 self._outside.add(reader.name)
@@ -80,13 +80,13 @@ class _Trial:
     def _allowed(self, space: spaces.Space) -> Any:
         """A random action, and one that the env's mask allows if it has one."""
         method = _method(self._env, "action_masks")
-        if method is None or obstacle(space, ActionKind.CHOICES):
+        if method is None or why_unsupported(space, ActionKind.CHOICES):
             return space.sample()
         codec = ActionCodec(space, ActionKind.CHOICES, "MaskablePPO")
         try:
             mask = codec.masks.read(method())[0]
-        except Misfit as misfit:
-            raise self._env.contract_error("action_masks()", misfit) from None
+        except InvalidValue as invalid:
+            raise self._env.contract_error("action_masks()", invalid) from None
         scores = np.split(mask + space.np_random.random(len(mask)), np.cumsum(categories(codec.space)[1])[:-1])
         return codec.decode(np.array([[score.argmax() for score in scores]]), 1)[0]
 
@@ -112,7 +112,7 @@ def _network_view(env: gym.Env) -> Iterator[str]:
     yield f"observations, {'unchanged' if observations.identity else 'encoded'}:"
     yield from (f"  {line}" for line in _tree(observations.space))
     for kind in ActionKind:
-        if obstacle(env.action_space, kind) is None:
+        if why_unsupported(env.action_space, kind) is None:
             actions = ActionCodec(env.action_space, kind, kind.value)
             yield f"actions of {kind.value}: {'unchanged' if actions.identity else actions.space}"
 

@@ -14,7 +14,7 @@ from sb3_shapefix.envs.dummy import DummyVecEnv
 from sb3_shapefix.envs.vec_wrappers import checked
 from sb3_shapefix.errors import InputError
 from sb3_shapefix.signatures import like
-from sb3_shapefix.spaces.actions import ActionCodec, ActionKind, obstacle
+from sb3_shapefix.spaces.actions import ActionCodec, ActionKind, why_unsupported
 
 
 def _vectorised(env: GymEnv) -> vec_env.VecEnv:
@@ -27,7 +27,7 @@ def _vectorised(env: GymEnv) -> vec_env.VecEnv:
 def _for_evaluating(model: Any, env: GymEnv) -> vec_env.VecEnv:
     venv = checked(_vectorised(env))
     if isinstance(model, BasePolicy) and model.action_space != venv.action_space:
-        kinds = [kind for kind in ActionKind if obstacle(venv.action_space, kind) is None]
+        kinds = [kind for kind in ActionKind if why_unsupported(venv.action_space, kind) is None]
         if any(ActionCodec(venv.action_space, kind, "").space == model.action_space for kind in kinds):
             raise InputError(
                 f"evaluate_policy() got a bare policy, which acts in {model.action_space}, but the env takes "

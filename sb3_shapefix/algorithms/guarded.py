@@ -9,7 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 
-from sb3_shapefix.ppo.divergence import POLICY_OUTPUT, diverged, is_non_finite_output
+from sb3_shapefix.training.divergence import POLICY_OUTPUT, diverged, is_non_finite_output
 
 _SQUARE_OVERFLOWS = 1.8e19
 

@@ -14,7 +14,7 @@ from sb3_shapefix.her.layout import REWARD, TERMINATED
 _SAVED_FUNCTIONS = "hindsight_functions"
 
 
-class Hindsight(OffPolicyAlgorithm):
+class HindsightMixin(OffPolicyAlgorithm):
     """A mixin for off-policy algorithms. It does nothing unless a HerReplayBuffer is in use."""
 
     def _uses_hindsight(self) -> bool:

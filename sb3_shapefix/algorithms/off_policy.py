@@ -1,4 +1,4 @@
-"""What the mixin needs besides for algorithms that have a replay buffer and action noise."""
+"""The off-policy algorithms. Each names its upstream class and the kind of action that its policy puts out."""
 
 import math
 import warnings
@@ -6,22 +6,20 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import sb3_contrib as contrib
+import stable_baselines3 as sb3
 from gymnasium import spaces
-from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, is_vecenv_wrapped, unwrap_vec_wrapper
 
-from sb3_shapefix.algorithms import files
-from sb3_shapefix.algorithms.adapted import Adapted
+from sb3_shapefix.algorithms.base import BaseMixin
 from sb3_shapefix.algorithms.guarded import Guarded
-from sb3_shapefix.algorithms.hindsight import Hindsight
-from sb3_shapefix.algorithms.normalized import with_floats
-from sb3_shapefix.errors import CheckpointError, InputError, ShapefixWarning, UnsupportedSpaceError
+from sb3_shapefix.algorithms.replay import ReplayMixin
+from sb3_shapefix.errors import InputError, ShapefixWarning
 from sb3_shapefix.signatures import like
+from sb3_shapefix.spaces.actions import ActionKind
 
 
-class AdaptedOffPolicy(Adapted, Guarded, Hindsight, OffPolicyAlgorithm):
+class OffPolicyMixin(Guarded, ReplayMixin):
     _exploring = False
 
     def _excluded_save_params(self) -> list[str]:
@@ -38,10 +36,10 @@ class AdaptedOffPolicy(Adapted, Guarded, Hindsight, OffPolicyAlgorithm):
         finally:
             self._exploring = False
 
-    @like(Adapted.predict)
+    @like(BaseMixin.predict)
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         if self._exploring:
-            return super(Adapted, self).predict(*args, **kwargs)
+            return super(BaseMixin, self).predict(*args, **kwargs)
         return super().predict(*args, **kwargs)
 
     def _shaped_noise(self, action_noise: ActionNoise, n_envs: int) -> np.ndarray:
@@ -61,58 +59,26 @@ class AdaptedOffPolicy(Adapted, Guarded, Hindsight, OffPolicyAlgorithm):
             )
         return noise.reshape(n_envs, *shape)
 
-    def _setup_model(self) -> None:
-        self._adopt_view()
-        flat_buffer = self.replay_buffer_class in (ReplayBuffer, NStepReplayBuffer)
-        if self._layout["observation_space"] is not None and (
-            self.n_steps > 1 or self.optimize_memory_usage or flat_buffer
-        ):
-            raise UnsupportedSpaceError(
-                f"Observations from {self.native_observation_space} are encoded as a Dict, for which upstream has no "
-                "n_steps, optimize_memory_usage or ReplayBuffer. Leave those out, or use wrappers.FlattenObservation."
-            )
-        super()._setup_model()
 
-    def _require_fitting(self, buffer: ReplayBuffer) -> None:
-        """Only now, as a loaded buffer that does not fit the env can still be sampled from."""
-        if buffer.n_envs != self.n_envs:
-            raise CheckpointError(
-                f"The replay buffer was filled by {buffer.n_envs} env(s), but the model has {self.n_envs}. "
-                f"Load it into a model with n_envs={buffer.n_envs}."
-            )
-        if not self._action_codec.identity and buffer.action_space != self.action_space:
-            raise CheckpointError(
-                f"The replay buffer holds actions from {buffer.action_space}, which upstream does not store "
-                f"correctly. This model stores {self.action_space}. Start with an empty buffer."
-            )
+class SAC(OffPolicyMixin, sb3.SAC, actions=ActionKind.CONTINUOUS):
+    """Upstream's SAC, for any fixed-size observation space and any tree of Box actions."""
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
-        if (buffer := self.replay_buffer) is not None:
-            self._require_fitting(buffer)
-        if self._vec_normalize_env is not None and buffer is not None:
-            stack = unwrap_vec_wrapper(self.env, VecFrameStack)  # type: ignore[arg-type]
-            if stack is not None and stack.stacked_obs.n_stack > 1 and is_vecenv_wrapped(stack, VecNormalize):
-                raise InputError(
-                    "The env has VecFrameStack above VecNormalize, but a replay buffer stores what lies below "
-                    "VecNormalize, which is then a single frame. Use VecNormalize(VecFrameStack(env, n_stack))."
-                )
-            for name in vars(buffer).keys() & {"observations", "next_observations"}:
-                setattr(buffer, name, with_floats(getattr(buffer, name), self._vec_normalize_env, buffer.size() + 1))
-        return super()._setup_learn(*args, **kwargs)
 
-    def _store_transition(self, *args: Any, **kwargs: Any) -> None:
-        # Upstream undoes the normalisation of a terminal observation inside a copy of this array.
-        if (normalizer := self._vec_normalize_env) is not None:
-            normalizer.old_obs = with_floats(normalizer.old_obs, normalizer)
-        super()._store_transition(*args, **kwargs)
+class TD3(OffPolicyMixin, sb3.TD3, actions=ActionKind.CONTINUOUS):
+    """Upstream's TD3, for any fixed-size observation space and any tree of Box actions."""
 
-    @like(OffPolicyAlgorithm.save_replay_buffer)
-    def save_replay_buffer(self, path: files.PathOrFile) -> None:
-        with files.replacing(path, "pkl") as file:
-            super().save_replay_buffer(file)
 
-    @like(OffPolicyAlgorithm.load_replay_buffer)
-    def load_replay_buffer(self, path: files.PathOrFile, *args: Any, **kwargs: Any) -> None:
-        path = files.find(path, "pkl")
-        with files.naming_damage(path, "replay buffer"):
-            super().load_replay_buffer(path, *args, **kwargs)
+class DDPG(OffPolicyMixin, sb3.DDPG, actions=ActionKind.CONTINUOUS):
+    """Upstream's DDPG, for any fixed-size observation space and any tree of Box actions."""
+
+
+class TQC(OffPolicyMixin, contrib.TQC, actions=ActionKind.CONTINUOUS):
+    """Upstream's TQC, for any fixed-size observation space and any tree of Box actions."""
+
+
+class DQN(OffPolicyMixin, sb3.DQN, actions=ActionKind.ONE_CHOICE):
+    """Upstream's DQN, for any fixed-size observation space and any tree of discrete actions."""
+
+
+class QRDQN(OffPolicyMixin, contrib.QRDQN, actions=ActionKind.ONE_CHOICE):
+    """Upstream's QRDQN, for any fixed-size observation space and any tree of discrete actions."""

@@ -17,7 +17,7 @@ from sb3_shapefix.errors import SpaceMismatchError, UnsupportedSpaceError
 from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.observations import ObservationCodec
 from sb3_shapefix.spaces.tree import leaves
-from sb3_shapefix.spaces.values import Misfit
+from sb3_shapefix.spaces.values import InvalidValue
 
 
 def single_env(env: Any) -> gym.Env:
@@ -70,8 +70,8 @@ class AdaptEnv(CheckedEnv):
     def _flat_mask(self, reader: MaskReader, method: Callable[[], Any]) -> Any:
         try:
             return reader.read(method())[0]
-        except Misfit as misfit:
-            raise self.contract_error("action_masks()", misfit) from None
+        except InvalidValue as invalid:
+            raise self.contract_error("action_masks()", invalid) from None
 
 
 class _Unseen(AdaptEnv):

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 
 from sb3_shapefix.spaces.scalars import read_flag, read_reward
-from sb3_shapefix.spaces.values import Misfit, brief, is_reset_pair
+from sb3_shapefix.spaces.values import InvalidValue, is_reset_pair, short_repr
 
 STEP_RESULT = "(observation, reward, terminated, truncated, info)"
 
@@ -85,13 +85,13 @@ class GymnasiumApi(gym.Wrapper):
 
     def _five_values(self, result: Any) -> tuple[Any, ...]:
         if not isinstance(result, tuple | list) or len(result) not in (4, 5):
-            raise Misfit(f"{brief(result)}, but five values are needed. Return {STEP_RESULT}.")
+            raise InvalidValue(f"{short_repr(result)}, but five values are needed. Return {STEP_RESULT}.")
         *values, info = result
         if info is None:
             self.api_repairs.add("step() returns None as info: an empty one is used")
             info = {}
         if not isinstance(info, dict):
-            raise Misfit(f"{brief(info)} as info, but that must be a dict. Return {STEP_RESULT}.")
+            raise InvalidValue(f"{short_repr(info)} as info, but that must be a dict. Return {STEP_RESULT}.")
         if len(values) == 3:
             self.api_repairs.add("step() returns four values: done and TimeLimit.truncated are read as in old gym")
             done, out_of_time = read_flag(values.pop(), "done"), bool(info.get("TimeLimit.truncated"))

@@ -9,7 +9,7 @@ from stable_baselines3.common.monitor import Monitor
 from sb3_shapefix.envs.api import STEP_RESULT, GymnasiumApi
 from sb3_shapefix.errors import EnvContractError
 from sb3_shapefix.spaces.scalars import read_flag, read_reward
-from sb3_shapefix.spaces.values import FLOAT32_MAX, Misfit
+from sb3_shapefix.spaces.values import FLOAT32_MAX, InvalidValue
 
 _LIBRARIES = ("gymnasium.", "stable_baselines3.", "sb3_contrib.")
 _UNPACKING_FOUR = "not enough values to unpack (expected 5, got 4)"
@@ -35,7 +35,7 @@ class CheckedEnv(GymnasiumApi):
 
     The stand-ins are in place only during its own ``reset`` and ``step``, so the caller's wrappers stay as they were.
 
-    :param read: What each observation is passed through. It may raise :class:`Misfit`.
+    :param read: What each observation is passed through. It may raise :class:`InvalidValue`.
     """
 
     def __init__(self, env: gym.Env, read: Callable[[Any], Any]) -> None:
@@ -54,8 +54,8 @@ class CheckedEnv(GymnasiumApi):
         try:
             observation, info = super().reset(**kwargs)
             return self._read_observation(observation), info
-        except Misfit as misfit:
-            raise self.contract_error("reset()", misfit) from None
+        except InvalidValue as invalid:
+            raise self.contract_error("reset()", invalid) from None
         finally:
             for wrapper, inner, stand_in in shields:
                 wrapper.env = inner if wrapper.env is stand_in else wrapper.env
@@ -78,18 +78,18 @@ class CheckedEnv(GymnasiumApi):
             if number == 1:
                 own["_shields"] = [shield for shield in shields if shield[2].needed]
             return self._read_observation(observation), reward, terminated, truncated, info
-        except Misfit as misfit:
-            raise self.contract_error("step()", misfit, f" This was step {number} of the episode.") from None
+        except InvalidValue as invalid:
+            raise self.contract_error("step()", invalid, f" This was step {number} of the episode.") from None
         except ValueError as error:
             if str(error) != _UNPACKING_FOUR or not isinstance(self.env, gym.Wrapper):
                 raise
-            four = Misfit(f"four values, but a wrapper needs five. Return {STEP_RESULT}.")
+            four = InvalidValue(f"four values, but a wrapper needs five. Return {STEP_RESULT}.")
             raise self.contract_error("step()", four) from error
         finally:
             for wrapper, inner, stand_in in shields:
                 wrapper.env = inner if wrapper.env is stand_in else wrapper.env
 
-    def contract_error(self, call: str, misfit: Misfit, when: str = "") -> EnvContractError:
+    def contract_error(self, call: str, invalid: InvalidValue, when: str = "") -> EnvContractError:
         changed = self.env.observation_space is not self.unwrapped.observation_space
         through = ", through its wrappers," if changed else ""
-        return EnvContractError(f"{type(self.unwrapped).__name__}.{call}{through} returned {misfit}{when}")
+        return EnvContractError(f"{type(self.unwrapped).__name__}.{call}{through} returned {invalid}{when}")

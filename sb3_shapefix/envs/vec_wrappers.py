@@ -15,7 +15,7 @@ from sb3_shapefix.spaces.actions import ActionCodec
 from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.observations import ObservationCodec
 from sb3_shapefix.spaces.scalars import read_flags, read_rewards
-from sb3_shapefix.spaces.values import Misfit
+from sb3_shapefix.spaces.values import InvalidValue
 
 
 class AdaptVecEnv(VecEnvWrapper):
@@ -30,15 +30,15 @@ class AdaptVecEnv(VecEnvWrapper):
                 "does not do that. Build it with sb3_shapefix.make_vec_env, or wrap each env in AdaptEnv."
             )
         super().__init__(venv, observation_space=codec.space)
-        self._read = codec.reader(fractions=normalized)
+        self._read = codec.reader(allow_float_values=normalized)
         self._mask_reader: MaskReader | None = None
         self._steps = 0
 
     def read_reset(self, observations: Any) -> VecEnvObs:
         try:
             return self._read(observations, (self.num_envs,))
-        except Misfit as misfit:
-            raise EnvContractError(f"{type(self.venv).__name__}.reset() returned {misfit}") from None
+        except InvalidValue as invalid:
+            raise EnvContractError(f"{type(self.venv).__name__}.reset() returned {invalid}") from None
 
     def reset(self) -> VecEnvObs:
         return self.read_reset(self.venv.reset())
@@ -57,19 +57,19 @@ class AdaptVecEnv(VecEnvWrapper):
             rewards, dones = read_rewards(rewards, count), read_flags(dones, "done", count)
             for info in itertools.compress(infos, dones.tolist()):
                 self._read_terminal(info)
-        except Misfit as misfit:
+        except InvalidValue as invalid:
             source = type(self.venv).__name__
-            raise EnvContractError(f"{source}.step() returned {misfit} This was its step {self._steps}.") from None
+            raise EnvContractError(f"{source}.step() returned {invalid} This was its step {self._steps}.") from None
         return observations, rewards, dones, infos
 
     def _read_terminal(self, info: dict[str, Any]) -> None:
         try:
             if info.get("terminal_observation") is not None:
                 info["terminal_observation"] = self._read(info["terminal_observation"])
-        except Misfit as misfit:
+        except InvalidValue as invalid:
             # After a true end its value is never used, and many VecEnvWrappers do not bother to convert it.
             if info.get("TimeLimit.truncated") or self.observation_space is not self.venv.observation_space:
-                raise Misfit(f"in info['terminal_observation'] {misfit}") from None
+                raise InvalidValue(f"in info['terminal_observation'] {invalid}") from None
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         results = self.venv.env_method(method_name, *args, indices=indices, **kwargs)
@@ -78,8 +78,8 @@ class AdaptVecEnv(VecEnvWrapper):
         self._mask_reader = reader = self._mask_reader or MaskReader(self.action_space)
         try:
             return [reader.read(mask)[0] for mask in results]
-        except Misfit as misfit:
-            raise EnvContractError(f"action_masks() returned {misfit}") from None
+        except InvalidValue as invalid:
+            raise EnvContractError(f"action_masks() returned {invalid}") from None
 
 
 def checked(venv: VecEnv) -> VecEnv:

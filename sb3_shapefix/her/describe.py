@@ -11,11 +11,11 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_shapefix.envs.adapt import AdaptEnv
 from sb3_shapefix.envs.dummy import DummyVecEnv
+from sb3_shapefix.envs.remote import layers
 from sb3_shapefix.errors import ShapefixError, ShapefixWarning
 from sb3_shapefix.her.buffer import HerReplayBuffer
 from sb3_shapefix.her.layout import has_goals
 from sb3_shapefix.her.relabel import Relabeller
-from sb3_shapefix.her.remote import layers
 
 _EPISODES = 10
 _STEPS = 600

@@ -12,10 +12,10 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_shapefix.envs.api import GymnasiumApi
+from sb3_shapefix.envs.remote import Runner
 from sb3_shapefix.errors import HindsightError
 from sb3_shapefix.her.layout import REWARD, Site
 from sb3_shapefix.her.probing import twin_of
-from sb3_shapefix.her.remote import Runner
 from sb3_shapefix.her.stages import Goals, cast
 from sb3_shapefix.spaces.tree import Assembler, children
 

@@ -9,11 +9,11 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
 from sb3_shapefix.envs.adapt import AdaptEnv
 from sb3_shapefix.envs.api import GymnasiumApi
+from sb3_shapefix.envs.remote import Runner, layers
 from sb3_shapefix.envs.vec_wrappers import AdaptVecEnv
 from sb3_shapefix.errors import HindsightError, UnsupportedSpaceError
 from sb3_shapefix.her.columns import Opaque
 from sb3_shapefix.her.probing import can_be_probed, probe
-from sb3_shapefix.her.remote import Runner, layers
 from sb3_shapefix.her.stages import DESIRED, GOAL_KEYS, Encoding, Goals, Level, Side, Stacking, Stage, Transposition
 from sb3_shapefix.spaces.observations import ObservationCodec
 from sb3_shapefix.spaces.tree import Leaf, leaves, pick

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_shapefix.envs.remote import runner
 from sb3_shapefix.errors import HindsightError, ShapefixWarning
 from sb3_shapefix.her.ends import EndRule
 from sb3_shapefix.her.functions import GoalCallable, GoalFunction, Pairs
 from sb3_shapefix.her.layout import REWARD, TERMINATED, Site, trace_goals
-from sb3_shapefix.her.remote import runner
 from sb3_shapefix.her.stages import ACHIEVED, DESIRED, Goals
 
 _MADE_UP = 16  # pairs of each kind that a review adds to the real ones

@@ -16,7 +16,7 @@ _WITH_CNN = (NatureCNN, CombinedExtractor, FittedCNN, FittedCombinedExtractor)
 
 
 @cache
-def fitted(policy_class: Any) -> Any:
+def subclass_for_spaces(policy_class: Any) -> Any:
     """Subclass a policy in the two places where it makes parts for its spaces. Nothing changes after ``__init__``."""
 
     class Fitted(policy_class):
@@ -51,11 +51,11 @@ def fitted(policy_class: Any) -> Any:
 
 
 def _blank(policy_class: Any) -> Any:
-    return object.__new__(fitted(policy_class))
+    return object.__new__(subclass_for_spaces(policy_class))
 
 
-def finish(policy: BasePolicy, policy_class: type[BasePolicy], policy_kwargs: dict[str, Any]) -> None:
-    """Turn a policy made from :func:`fitted` into a plain one, and let ``policy.save`` record all its arguments."""
+def restore_policy_class(policy: BasePolicy, policy_class: type[BasePolicy], policy_kwargs: dict[str, Any]) -> None:
+    """Undo :func:`subclass_for_spaces` on a built policy, and let ``policy.save`` record all its arguments."""
     # With mixed actions the subclass stays, so that `policy.load` can build the same head again.
     if not isinstance(policy.action_space, MixedBox):
         policy.__class__ = policy_class

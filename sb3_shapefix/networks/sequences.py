@@ -9,8 +9,8 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from torch import nn
 
-from sb3_shapefix.networks.lstm import State
-from sb3_shapefix.networks.stock import hook_tables, inherits
+from sb3_shapefix.overrides import hook_tables, uses_default_methods
+from sb3_shapefix.type_aliases import LstmState
 
 
 class Sequences(NamedTuple):
@@ -25,13 +25,13 @@ class Sequences(NamedTuple):
 
     lengths: np.ndarray
     episode_starts: np.ndarray
-    pi: State
-    vf: State
+    pi: LstmState
+    vf: LstmState
 
 
 def is_plain(lstm: nn.Module) -> bool:
     """Whether one call over a sequence equals one call for each step, random numbers included."""
-    return inherits(lstm, nn.LSTM, "forward") and not any(
+    return uses_default_methods(lstm, nn.LSTM, "forward") and not any(
         (lstm.dropout and lstm.num_layers != 1, lstm.bidirectional, lstm.batch_first, lstm.proj_size)
     )
 
@@ -112,7 +112,9 @@ def evaluate_sequences(
     pi, vf = (tuple(th.as_tensor(part, device=device).contiguous() for part in state) for state in sequences[2:])
 
     handle = stand_in(policy, padding)
-    if inherits(handle, RecurrentActorCriticPolicy, "evaluate_actions") and "_process_sequence" not in vars(handle):
+    if uses_default_methods(handle, RecurrentActorCriticPolicy, "evaluate_actions") and "_process_sequence" not in vars(
+        handle
+    ):
         return handle.evaluate_actions(observations, actions, RNNStates(pi, vf), episode_starts)
 
     # A user's own `evaluate_actions` may rely on upstream's padded layout.

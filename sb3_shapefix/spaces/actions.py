@@ -12,7 +12,7 @@ from gymnasium import spaces
 from sb3_shapefix.errors import DivergenceError, UnsupportedSpaceError
 from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.tree import Assembler, categories, leaves, path_name
-from sb3_shapefix.spaces.values import FLOAT32_MAX, within
+from sb3_shapefix.spaces.values import FLOAT32_MAX, all_within
 
 MAX_COMBINATIONS = 100_000
 
@@ -45,7 +45,7 @@ def _bounded(box: spaces.Box) -> np.ndarray:
     return box.bounded_below & box.bounded_above & (np.abs(np.float64([box.low, box.high])) < 1e30).all(axis=0)  # type: ignore[arg-type]
 
 
-def obstacle(space: spaces.Space, kind: ActionKind) -> str | None:
+def why_unsupported(space: spaces.Space, kind: ActionKind) -> str | None:
     """Why algorithms of this kind cannot act in ``space``, or None if they can."""
     parts = leaves(space, "action_space")
     for path, part in parts if kind is not ActionKind.ANY else ():
@@ -64,7 +64,7 @@ def obstacle(space: spaces.Space, kind: ActionKind) -> str | None:
 
 
 def algorithms_for(space: spaces.Space) -> str:
-    return ", ".join(kind.value for kind in ActionKind if obstacle(space, kind) is None)
+    return ", ".join(kind.value for kind in ActionKind if why_unsupported(space, kind) is None)
 
 
 def _upstream_takes(space: spaces.Space, kind: ActionKind) -> bool:
@@ -128,7 +128,7 @@ class ActionCodec:
     """
 
     def __init__(self, native: spaces.Space, kind: ActionKind, algorithm: str, rescale: bool = True) -> None:
-        if reason := obstacle(native, kind):
+        if reason := why_unsupported(native, kind):
             raise UnsupportedSpaceError(
                 f"{algorithm} cannot act in this env: {reason}. Use one of {algorithms_for(native)}."
             )
@@ -174,7 +174,7 @@ class ActionCodec:
 
     def decode(self, actions: np.ndarray, count: int) -> np.ndarray:
         """Decode ``count`` actions. Dict and Tuple actions come back as an object array, one per env."""
-        if self.continuous and not within(actions, math.inf):
+        if self.continuous and not all_within(actions, math.inf):
             raise DivergenceError(
                 "The policy gave NaN as an action, so its weights or the action noise have diverged. Go back to a "
                 "checkpoint, with a lower learning_rate or normalised observations."

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_shapefix.spaces.tree import categories, leaves, path_name, pick
-from sb3_shapefix.spaces.values import Misfit, as_numbers, brief
+from sb3_shapefix.spaces.values import InvalidValue, as_numbers, short_repr
 
 _REMEDY = "Give one flag per choice, which is two for each bit of a MultiBinary."
 
@@ -19,7 +19,7 @@ def _pieces(mask: Any) -> list[np.ndarray]:
         return [piece for row in mask for piece in _pieces(row)]
     # Logits of 0 and -inf would be read the wrong way round.
     if array is None or (array.dtype.kind != "b" and not (array >= 0).all()):
-        raise Misfit(f"{brief(mask)} in an action mask, but a mask holds True and False. {_REMEDY}")
+        raise InvalidValue(f"{short_repr(mask)} in an action mask, but a mask holds True and False. {_REMEDY}")
     return [array]
 
 
@@ -28,12 +28,12 @@ def _flags(mask: Any, name: str, choices: np.ndarray, count: int) -> np.ndarray:
     pieces, size = _pieces(mask), int(choices.sum())
     flags = np.concatenate(pieces, axis=None).astype(bool)
     if flags.size != count * size:
-        raise Misfit(f"an action mask of {flags.size} flags, but {name} needs {count * size}. {_REMEDY}")
+        raise InvalidValue(f"an action mask of {flags.size} flags, but {name} needs {count * size}. {_REMEDY}")
     lengths = [piece.size for piece in pieces]
     if len(pieces) > 1 and not np.isin(np.cumsum(lengths), np.tile(choices, count).cumsum()).all():
-        raise Misfit(f"an action mask with rows of {lengths} flags, but {name} has {choices.tolist()}. {_REMEDY}")
+        raise InvalidValue(f"an action mask with rows of {lengths} flags, but {name} has {choices.tolist()}. {_REMEDY}")
     if count > 1 and pieces[0].ndim > 1 and len(pieces) == 1 and len(pieces[0]) != count:
-        raise Misfit(f"action masks of shape {pieces[0].shape} for {count} observations. Give one row for each.")
+        raise InvalidValue(f"action masks of shape {pieces[0].shape} for {count} observations. Give one row for each.")
     return flags.reshape(count, size)
 
 
@@ -65,5 +65,5 @@ class MaskReader:
         try:
             part = pick(mask, path)
         except (KeyError, IndexError, TypeError):
-            raise Misfit(f"an action mask with nothing for {name}. {_REMEDY}") from None
+            raise InvalidValue(f"an action mask with nothing for {name}. {_REMEDY}") from None
         return _flags(part, name, self._choices[path], count)

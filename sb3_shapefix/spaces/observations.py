@@ -57,24 +57,24 @@ class _LeafCodec:
             hot = np.zeros(self._size, np.float32)
             hot[int(value) - self._first] = 1
             return hot
-        lead = value.shape[: value.ndim - len(self.native.shape)]
+        batch_shape = value.shape[: value.ndim - len(self.native.shape)]
         if self._offsets is None:
-            return value.astype(self.space.dtype).reshape(lead + self.space.shape)
-        hot = np.zeros(lead + self.space.shape, np.float32)
-        if lead:
-            np.put_along_axis(hot, value.reshape(*lead, -1).astype(np.int64) + self._shift, 1, axis=-1)
+            return value.astype(self.space.dtype).reshape(batch_shape + self.space.shape)
+        hot = np.zeros(batch_shape + self.space.shape, np.float32)
+        if batch_shape:
+            np.put_along_axis(hot, value.reshape(*batch_shape, -1).astype(np.int64) + self._shift, 1, axis=-1)
         else:
             hot[value.ravel().astype(np.int64) + self._shift] = 1
         return hot
 
     def decode(self, array: np.ndarray) -> Any:
-        lead = array.shape[: array.ndim - len(self.space.shape)]
+        batch_shape = array.shape[: array.ndim - len(self.space.shape)]
         if self._offsets is not None:
             blocks = np.split(array, self._offsets[1:], axis=-1)
             array = np.stack([block.argmax(axis=-1) for block in blocks], axis=-1) + self._start
         elif self.native.dtype.kind != "f" and array.dtype.kind == "f":
             array = np.rint(array)
-        value = array.astype(self.native.dtype).reshape(lead + self.native.shape)
+        value = array.astype(self.native.dtype).reshape(batch_shape + self.native.shape)
         return value[()] if isinstance(self.native, spaces.Discrete) else value
 
 
@@ -106,13 +106,13 @@ class ObservationCodec:
         else:
             self.space = spaces.Dict({codec.key: codec.space for codec in self._codecs})
 
-    def reader(self, fractions: bool = False) -> Callable[..., Any]:
+    def reader(self, allow_float_values: bool = False) -> Callable[..., Any]:
         """Make the function that checks and encodes what an env returned. It takes what :meth:`Reader.read` does."""
-        reader = Reader(self.native, fractions=fractions)
+        reader = Reader(self.native, allow_float_values=allow_float_values)
         return reader.leaves[0].read if self.keys == [None] else partial(self._read, reader)
 
-    def _read(self, reader: Reader, value: Any, lead: tuple[int, ...] = ()) -> Any:
-        return self.encode(reader.read(value, lead))
+    def _read(self, reader: Reader, value: Any, batch_shape: tuple[int, ...] = ()) -> Any:
+        return self.encode(reader.read(value, batch_shape))
 
     def encode(self, values: Sequence[Any]) -> Any:
         """:param values: One NumPy value per leaf, as a Reader gives them, with or without batch axes"""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_shapefix.spaces.values import FLOAT32_MAX, Misfit, as_numbers, brief, within
+from sb3_shapefix.spaces.values import FLOAT32_MAX, InvalidValue, all_within, as_numbers, short_repr
 
 # Built once: these two are tested on every step.
 _NUMBER = (float, int, np.floating, np.integer)
@@ -22,16 +22,18 @@ def _one_each(value: Any, name: str, wanted: str, count: int) -> np.ndarray:
     )
     if array is None or array.size != count:
         each = "" if count == 1 else f" for each of the {count} envs"
-        raise Misfit(f"{brief(value)} as {name}, but that must be {wanted}{each}. Return just that, in no tuple.")
+        raise InvalidValue(
+            f"{short_repr(value)} as {name}, but that must be {wanted}{each}. Return just that, in no tuple."
+        )
     return array.reshape(count)
 
 
 def read_rewards(value: Any, count: int) -> np.ndarray:
     """One finite float for each of ``count`` envs."""
     array = _one_each(value, "reward", "one number", count)
-    if not within(array):
+    if not all_within(array):
         bad = next(reward for reward in array.tolist() if not abs(reward) <= FLOAT32_MAX)
-        raise Misfit(
+        raise InvalidValue(
             f"a reward of {str(bad).replace('nan', 'NaN')}, but rewards must be finite in float32. "
             "Look for a division by zero, an overflow or missing data where it is computed."
         )
@@ -44,7 +46,9 @@ def read_flags(value: Any, name: str, count: int) -> np.ndarray:
     if array.dtype.kind == "b":
         return array
     if not ((array == 0) | (array == 1)).all():
-        raise Misfit(f"{brief(value)} as {name}, but that must be True or False. Check the order of step's results.")
+        raise InvalidValue(
+            f"{short_repr(value)} as {name}, but that must be True or False. Check the order of step's results."
+        )
     return array.astype(bool)
 
 

@@ -16,11 +16,11 @@ _SHORT = 64
 _INTEGER = (int, np.integer)
 
 
-class Misfit(Exception):
+class InvalidValue(Exception):
     """A value does not fit. The text continues a sentence such as "MyEnv.reset() returned"."""
 
 
-def within(array: np.ndarray, limit: float = FLOAT32_MAX) -> bool:
+def all_within(array: np.ndarray, limit: float = FLOAT32_MAX) -> bool:
     """Whether no entry is NaN or larger than ``limit`` in magnitude."""
     # For a few entries Python is several times quicker than a NumPy reduction.
     if array.size <= _SHORT and math.hypot(*array.ravel().tolist()) <= limit:
@@ -28,7 +28,7 @@ def within(array: np.ndarray, limit: float = FLOAT32_MAX) -> bool:
     return float(np.abs(array).max(initial=0)) <= limit
 
 
-def brief(value: Any) -> str:
+def short_repr(value: Any) -> str:
     text = " ".join(repr(value).split())
     return text if len(text) <= 60 else text[:57] + "..."
 
@@ -66,7 +66,7 @@ def _only_reshaped(given: tuple[int, ...], declared: tuple[int, ...]) -> bool:
 class LeafReader:
     """Turns what came for one leaf into a new array of the leaf's shape and dtype."""
 
-    def __init__(self, leaf: Leaf, verb: str, fractions: bool, image: bool, stacked: bool) -> None:
+    def __init__(self, leaf: Leaf, verb: str, allow_float_values: bool, image: bool, stacked: bool) -> None:
         space = leaf.space
         self.name = path_name("observation", leaf.path)
         self.shape: tuple[int, ...] = space.shape
@@ -74,7 +74,7 @@ class LeafReader:
         self._declared = path_name("observation_space", leaf.path)
         self._verb, self._image, self._dtype = verb, image, np.dtype(space.dtype.type)
         self._stacked = stacked
-        self._fractions = fractions and isinstance(space, spaces.Box) and not image
+        self._allow_float_values = allow_float_values and isinstance(space, spaces.Box) and not image
         self._floats = self._dtype.kind == "f"
         self._limit = min(float(np.finfo(self._dtype).max), FLOAT32_MAX) if self._floats else FLOAT32_MAX
         self._usual = self._dtype  # or, for floats, the dtype that was last converted
@@ -87,9 +87,9 @@ class LeafReader:
             if isinstance(space, spaces.Discrete):
                 self._choices = self._allowed[0]
 
-    def read(self, value: Any, lead: tuple[int, ...] = ()) -> Any:
-        """:param lead: The batch axes in front of the leaf's own"""
-        if type(value) is np.ndarray and value.dtype is self._usual and value.shape == self._short and not lead:
+    def read(self, value: Any, batch_shape: tuple[int, ...] = ()) -> Any:
+        """:param batch_shape: The batch axes in front of the leaf's own"""
+        if type(value) is np.ndarray and value.dtype is self._usual and value.shape == self._short and not batch_shape:
             # Most observations are short vectors that fit, and plain Python checks those quickest.
             if self._allowed is None:
                 if math.hypot(*value.tolist()) <= self._limit:
@@ -98,12 +98,12 @@ class LeafReader:
                 return value.copy()
         if type(value) is np.ndarray and value.dtype.kind in "biuf":
             array = value.copy("K")
-        elif self._choices and not lead and isinstance(value, _INTEGER) and int(value) in self._choices:
+        elif self._choices and not batch_shape and isinstance(value, _INTEGER) and int(value) in self._choices:
             return self._dtype.type(value)
         else:
             array = self.numbers(value)
-        if array.shape != lead + self.shape:
-            array = self._reshape(array, lead)
+        if array.shape != batch_shape + self.shape:
+            array = self._reshape(array, batch_shape)
         if not self._floats:
             return self._as_integers(array)
         self._require_finite(array)
@@ -116,8 +116,8 @@ class LeafReader:
     def numbers(self, value: Any) -> np.ndarray:
         array = as_numbers(value)
         if array is None:
-            raise Misfit(
-                f"{brief(value)} as {self.name}, but {self._declared} holds numbers of shape {self.shape}. "
+            raise InvalidValue(
+                f"{short_repr(value)} as {self.name}, but {self._declared} holds numbers of shape {self.shape}. "
                 f"{self._verb} an array of that shape."
             )
         if not isinstance(value, np.ndarray | np.generic):
@@ -134,12 +134,12 @@ class LeafReader:
     def _channels_last(self, shape: tuple[int, ...]) -> bool:
         return self._image and shape == (*self.shape[1:], self.shape[0])
 
-    def _reshape(self, array: np.ndarray, lead: tuple[int, ...]) -> np.ndarray:
-        given = array.shape[len(lead) :]
-        if array.shape[: len(lead)] != lead:
-            raise Misfit(
-                f"{self.name} with shape {array.shape}, but a batch of {lead[0]} from {self._declared} has shape "
-                f"{lead + self.shape}. {self._verb} one row per env in every part."
+    def _reshape(self, array: np.ndarray, batch_shape: tuple[int, ...]) -> np.ndarray:
+        given = array.shape[len(batch_shape) :]
+        if array.shape[: len(batch_shape)] != batch_shape:
+            raise InvalidValue(
+                f"{self.name} with shape {array.shape}, but a batch of {batch_shape[0]} from {self._declared} has "
+                f"shape {batch_shape + self.shape}. {self._verb} one row per env in every part."
             )
         if self._channels_last(given):
             return np.moveaxis(array, -1, -3)
@@ -155,14 +155,14 @@ class LeafReader:
                 if self._stacked
                 else f"{fix}, or declare shape={given}"
             )
-            raise Misfit(f"{self.name} with shape {given}, but {self._declared} has shape {self.shape}. {fix}.")
+            raise InvalidValue(f"{self.name} with shape {given}, but {self._declared} has shape {self.shape}. {fix}.")
         self.repairs.add(("reshaped from", given))
-        return array.reshape(lead + self.shape)
+        return array.reshape(batch_shape + self.shape)
 
     def _as_integers(self, array: np.ndarray) -> Any:
         if array.dtype.kind == "f":
             self._require_finite(array)
-            if self._fractions:
+            if self._allow_float_values:
                 return array
         if self._range is not None:
             first, last = self._range
@@ -181,24 +181,24 @@ class LeafReader:
         return array[()] if self._choices else array
 
     def _require_finite(self, array: np.ndarray) -> None:
-        if not within(array, self._limit):
+        if not all_within(array, self._limit):
             bad = ~(np.abs(array.astype(np.float64)) <= self._limit)
             remedy = "Look for a division by zero, an overflow or missing data where that value is made"
             raise self._at(array, bad, f"holds finite numbers up to {self._limit:.3g}. {remedy}")
 
-    def _at(self, array: np.ndarray, bad: np.ndarray, rule: str) -> Misfit:
+    def _at(self, array: np.ndarray, bad: np.ndarray, rule: str) -> InvalidValue:
         index = tuple(np.argwhere(bad)[0].tolist())
         value = str(array[index]).replace("nan", "NaN")
         where = f" at index {list(index)}" if index else ""
-        return Misfit(f"{self.name} with {value}{where}, but {self._declared} {rule}.")
+        return InvalidValue(f"{self.name} with {value}{where}, but {self._declared} {rule}.")
 
 
 class Reader:
     """
-    Reads observations of ``space`` into one new array per leaf, or raises :class:`Misfit`.
+    Reads observations of ``space`` into one new array per leaf, or raises :class:`InvalidValue`.
 
     :param verb: How a remedy addresses the source, ``Return`` or ``Pass``
-    :param fractions: Let integer Boxes hold floats, as they do above a VecNormalize
+    :param allow_float_values: Let integer Boxes hold floats, as they do above a VecNormalize
     :param stacked: Whether ``space`` may be a frame stack. A batch of single frames can then look like one stack in
         another shape, so only flat values are reshaped
     :param is_image: Picks the channel-first leaves that may also come channel-last
@@ -208,11 +208,13 @@ class Reader:
         self,
         space: spaces.Space,
         verb: str = "Return",
-        fractions: bool = False,
+        allow_float_values: bool = False,
         stacked: bool = False,
         is_image: Callable[[Any], bool] = lambda space: False,
     ) -> None:
-        self.leaves = [LeafReader(leaf, verb, fractions, is_image(leaf.space), stacked) for leaf in leaves(space)]
+        self.leaves = [
+            LeafReader(leaf, verb, allow_float_values, is_image(leaf.space), stacked) for leaf in leaves(space)
+        ]
         self._verb = verb
         self._plan = self._outline(space, ())
 
@@ -222,11 +224,11 @@ class Reader:
             return None
         return isinstance(space, spaces.Dict), path, {key: self._outline(part, (*path, key)) for key, part in parts}
 
-    def read(self, value: Any, lead: tuple[int, ...] = ()) -> list[Any]:
-        """:param lead: ``(n,)`` for a batch of n"""
+    def read(self, value: Any, batch_shape: tuple[int, ...] = ()) -> list[Any]:
+        """:param batch_shape: ``(n,)`` for a batch of n"""
         if self._plan is None:
-            return [self.leaves[0].read(value, lead)]
-        return [*map(LeafReader.read, self.leaves, self._split(value, self._plan, []), repeat(lead))]
+            return [self.leaves[0].read(value, batch_shape)]
+        return [*map(LeafReader.read, self.leaves, self._split(value, self._plan, []), repeat(batch_shape))]
 
     def split(self, value: Any) -> Iterable[tuple[LeafReader, Any]]:
         """Pair each leaf's reader with its part of ``value``, which is still unchecked."""
@@ -237,20 +239,20 @@ class Reader:
         if self._plan is None and type(value) is np.ndarray and value.shape == self.leaves[0].shape:
             return [self.leaves[0].read(value)], ()
         pairs = [(leaf, part if type(part) is np.ndarray else leaf.numbers(part)) for leaf, part in self.split(value)]
-        lead = self._batch_axes(pairs)
-        return [leaf.read(array, lead) for leaf, array in pairs], lead
+        batch_shape = self._batch_axes(pairs)
+        return [leaf.read(array, batch_shape) for leaf, array in pairs], batch_shape
 
     @staticmethod
     def _batch_axes(pairs: list[tuple[LeafReader, np.ndarray]]) -> tuple[int, ...]:
         # A leaf that has its exact shape decides. Only then do shapes that need a repair get a say.
-        lead = None
+        batch_shape = None
         for leaf, array in pairs:
             if array.shape == leaf.shape:
                 return ()
-            if lead is None and array.shape[1:] == leaf.shape:
-                lead = array.shape[:1]
-        if lead is not None:
-            return lead
+            if batch_shape is None and array.shape[1:] == leaf.shape:
+                batch_shape = array.shape[:1]
+        if batch_shape is not None:
+            return batch_shape
         leaf, array = pairs[0]
         rows_fit = array.ndim > 1 and leaf.fits(array.shape[1:])
         return array.shape[:1] if rows_fit and (array.ndim > len(leaf.shape) or not leaf.fits(array.shape)) else ()
@@ -271,14 +273,14 @@ class Reader:
                 self._split(value[key], part, found)
         return found
 
-    def _wrong_branch(self, value: Any, named: bool, path: Path, keys: list[Any]) -> Misfit:
+    def _wrong_branch(self, value: Any, named: bool, path: Path, keys: list[Any]) -> InvalidValue:
         name, declared = path_name("observation", path), path_name("observation_space", path)
         if named and isinstance(value, Mapping):
             missing = next(key for key in keys if key not in value)
-            return Misfit(
-                f"{name} with the keys {brief(list(value))}, so {name}[{missing!r}] is missing, but {declared} "
+            return InvalidValue(
+                f"{name} with the keys {short_repr(list(value))}, so {name}[{missing!r}] is missing, but {declared} "
                 "declares it. Add that key, or take it out of the space."
             )
-        wanted = f"dict with the keys {brief(keys)}" if named else f"tuple of {len(keys)} values"
+        wanted = f"dict with the keys {short_repr(keys)}" if named else f"tuple of {len(keys)} values"
         kind = "Dict" if named else "Tuple"
-        return Misfit(f"{brief(value)} as {name}, but {declared} is a {kind}. {self._verb} a {wanted}.")
+        return InvalidValue(f"{short_repr(value)} as {name}, but {declared} is a {kind}. {self._verb} a {wanted}.")

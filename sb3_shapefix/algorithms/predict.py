@@ -1,0 +1,87 @@
+"""Reading whatever is passed to ``predict`` into exactly what the policy expects."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_shapefix.algorithms.checkpoint import SpaceMetadata
+from sb3_shapefix.errors import InputError
+from sb3_shapefix.spaces.observations import ObservationCodec
+from sb3_shapefix.spaces.tree import Assembler
+from sb3_shapefix.spaces.values import InvalidValue, Reader, is_reset_pair
+
+
+class PredictInput:
+    """
+    Takes one observation or a batch, native or encoded.
+
+    :param space: The space that the policy sees
+    :param layout: What else is known about the env that the model was made for
+    """
+
+    def __init__(self, space: spaces.Space, layout: SpaceMetadata) -> None:
+        native, fractions = layout["observation_space"], layout["fractions"]
+        self._reader = Reader(space, "Pass", fractions, layout["stacked"], is_image_space)
+        self._assemble = Assembler(space)
+        self._outer = space
+        self._codec = None
+        if native is not None and isinstance(space, spaces.Dict):
+            codec = ObservationCodec(native)
+            self._keys = set(space.spaces)
+            if self._keys == set(codec.keys):  # else a wrapper has reworked the encoding, and only its output fits
+                self._codec, self._native_reader, self._outer = codec, Reader(native, "Pass", fractions), native
+                self._encoded_only = self._keys - {leaf.path[0] for leaf in codec.leaves if leaf.path}
+                self._sees_encoding = codec.space == space  # it does unless images are transposed, or frames stacked
+        # What a list must hold to be a batch of structured observations.
+        outer = self._outer
+        self._row_types: tuple[type, ...] = (
+            (tuple, Mapping) if isinstance(outer, spaces.Tuple) else (Mapping,) * isinstance(outer, spaces.Dict)
+        )
+
+    def read(self, observation: Any) -> tuple[Any, tuple[int, ...]]:
+        """Return the observation, and its batch axes: ``()`` or ``(n,)``."""
+        try:
+            if isinstance(observation, tuple):
+                observation = self._out_of_tuple(observation)
+            if type(observation) is np.ndarray and observation.dtype.kind == "O":
+                observation = list(observation)
+            if isinstance(observation, list) and observation and isinstance(observation[0], self._row_types):
+                rows = [self._reader.read(self.read(row)[0]) for row in observation]
+                return self._assemble([np.stack(column) for column in zip(*rows, strict=True)]), (len(rows),)
+            if self._codec is not None and not self._is_encoded(observation):
+                values, batch_shape = self._native_reader.read_one_or_batch(observation)
+                if (
+                    batch_shape
+                    and not isinstance(observation, tuple | Mapping)
+                    and isinstance(self._outer, spaces.Tuple)
+                ):
+                    raise InvalidValue(
+                        "a table whose rows could be envs or parts of the Tuple. Pass a tuple with one batched array "
+                        "for each part, or a list of tuples."
+                    )
+                observation = self._codec.encode(values)
+                if self._sees_encoding:
+                    return observation, batch_shape
+            values, batch_shape = self._reader.read_one_or_batch(observation)
+        except InvalidValue as invalid:
+            raise InputError(f"predict() got {invalid}") from None
+        return self._assemble([*map(np.asarray, values)]), batch_shape
+
+    def _is_encoded(self, observation: Any) -> bool:
+        return isinstance(observation, dict) and (
+            observation.keys() == self._keys or not self._encoded_only.isdisjoint(observation)
+        )
+
+    def _out_of_tuple(self, value: tuple[Any, ...]) -> Any:
+        space = self._outer
+        if is_reset_pair(value, space) and isinstance(value[1], Mapping):
+            return value[0]
+        last = value[-1] if len(value) in (4, 5) else None
+        infos = last if isinstance(last, list | tuple) and last else [last]
+        own_length = isinstance(space, spaces.Tuple) and len(space) == len(value)
+        if isinstance(infos[0], Mapping) and not (own_length and isinstance(space[-1], spaces.Dict | spaces.Tuple)):  # type: ignore[index]
+            raise InvalidValue("a tuple that looks like the whole result of step(). Pass only its first value.")
+        return value

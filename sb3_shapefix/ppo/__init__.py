@@ -1,1 +1,0 @@
-"""One rollout loop, one objective and one update loop, for PPO and RecurrentPPO alike."""

@@ -1,0 +1,1 @@
+"""The training loops, their losses and their optimizer step."""

@@ -1,0 +1,1 @@
+"""Each algorithm's loss and its gradient."""

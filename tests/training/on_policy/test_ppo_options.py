@@ -1,0 +1,156 @@
+"""Each of upstream's options gives upstream's numbers, through the kernel and through autograd."""
+
+import numpy as np
+import pytest
+import sb3_contrib
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from torch import nn
+from twins import NAMES, OURS, assert_same, box, learn, make, match, outcome
+
+from sb3_shapefix.kernel import dense
+from sb3_shapefix.kernel.translate import build_kernel
+from sb3_shapefix.training import optimizers
+from sb3_shapefix.training.on_policy import learners, loop
+
+IMAGE = spaces.Box(0, 255, (1, 36, 36), np.uint8)
+
+BOTH_WAYS = {
+    "discrete": {},
+    "one env": {"n_envs": 1},
+    "box": {"act": box(2)},
+    "multi-discrete": {"act": spaces.MultiDiscrete([2, 4, 3])},
+    "gsde": {"act": box(2), "use_sde": True, "sde_sample_freq": 4},
+    "discrete observations": {"obs": spaces.Discrete(5)},
+    "dict": {"obs": spaces.Dict(z=box(2, 2), a=spaces.Discrete(3), m=spaces.MultiBinary(2))},
+    "value clipping": {"clip_range_vf": 0.01},
+    "no entropy bonus": {"ent_coef": 0.0, "act": box(2)},
+    "a short last minibatch": {"batch_size": 10},
+    "two extractors": {"net": {"share_features_extractor": False}},
+    "weight decay": {"net": {"optimizer_kwargs": {"weight_decay": 0.1, "betas": (0.8, 0.9), "eps": 1e-5}}},
+}
+KERNEL = {
+    "many categories": {"act": spaces.Discrete(40)},
+    "gsde in one env": {"act": box(2), "use_sde": True, "n_envs": 1},
+    "float64": {"obs": spaces.Box(-1, 1, (3,), np.float64)},
+    "flattened image": {"obs": spaces.Box(0, 255, (1, 4, 4), np.uint8)},
+    "schedules": {"learning_rate": lambda left: 3e-3 * left, "clip_range": lambda left: 0.01 + 0.02 * left},
+    "raw advantages": {"normalize_advantage": False},
+    "no gradient clipping": {"max_grad_norm": 1e9},
+    "other coefficients": {"gamma": 0.9, "gae_lambda": 0.7, "vf_coef": 0.1},
+    "relu": {"net": {"activation_fn": nn.ReLU, "net_arch": {"pi": [7], "vf": [5, 4, 3]}}},
+    "no hidden layer": {"net": {"net_arch": []}},
+    "long episodes": {"ends": 0.0},
+    "one-step episodes": {"ends": 1.0},
+    "amsgrad": {"net": {"optimizer_kwargs": {"amsgrad": True, "eps": 1e-5}}},
+    "sgd": {"net": {"optimizer_class": th.optim.SGD, "optimizer_kwargs": {"momentum": 0.9}}},
+    "another library's optimizer": {"net": {"optimizer_class": RMSpropTFLike}},
+}
+AUTOGRAD = {
+    "gelu": {"net": {"activation_fn": nn.GELU}},
+    "gsde variants": {"act": box(2), "use_sde": True, "net": {"full_std": False, "use_expln": True}},
+    "no closed-form entropy": {"act": box(2), "use_sde": True, "net": {"squash_output": True, "log_std_init": -2}},
+    "cnn": {"obs": IMAGE, "policy": "Cnn", "learning_rate": 1e-5},
+    "dict with an image": {"obs": spaces.Dict(image=IMAGE, vector=box(2)), "learning_rate": 1e-5},
+}
+PPO_ONLY = {  # RecurrentPPO crashes on these, in some release
+    "multi-binary": {"act": spaces.MultiBinary(3)},
+    "matrix actions": {"act": box(2, 2)},
+    "multi-discrete observations": {"obs": spaces.MultiDiscrete([2, 3])},
+    "a minibatch of one": {"batch_size": 35},
+}
+LSTMS = {
+    "shared": {"shared_lstm": True, "enable_critic_lstm": False},
+    "none for the critic": {"enable_critic_lstm": False},
+    "two layers": {"n_lstm_layers": 2},
+    "no biases": {"lstm_kwargs": {"bias": False}},
+    "dropout": {"n_lstm_layers": 2, "lstm_kwargs": {"dropout": 0.3}},
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
+
+
+@pytest.fixture(params=["kernel", "autograd"])
+def either_way(request, monkeypatch):
+    if request.param == "autograd":
+        for module in loop, learners:
+            monkeypatch.setattr(module, "build_kernel", lambda policy: None)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("case", BOTH_WAYS)
+def test_options(name, case, either_way):
+    assert build_kernel(match(name, **BOTH_WAYS[case]).policy)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("case", KERNEL)
+def test_options_in_the_kernel(name, case):
+    assert build_kernel(match(name, **KERNEL[case]).policy)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("case", AUTOGRAD)
+def test_options_beyond_the_kernel(name, case):
+    assert build_kernel(match(name, **AUTOGRAD[case]).policy) is None
+
+
+@pytest.mark.parametrize("case", PPO_ONLY)
+def test_ppo_options(case, either_way):
+    assert build_kernel(match("PPO", **PPO_ONLY[case]).policy)
+
+
+@pytest.mark.parametrize("case", LSTMS)
+def test_lstm_options(case, either_way):
+    match("RecurrentPPO", net=LSTMS[case])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_target_kl(name, either_way, capsys):
+    # RecurrentPPO 2.7 counts the epochs that it skipped.
+    ignore = ["train/n_updates"] if sb3_contrib.__version__.startswith("2.7") else []
+    model = match(name, target_kl=2e-4, n_epochs=6, verbose=1, ignore=ignore)
+    stops = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Early stopping")]
+    assert stops and stops[: len(stops) // 2] == stops[len(stops) // 2 :]
+    assert model._n_updates < 2 * 6
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_routes_of_wide_networks(name, monkeypatch):
+    monkeypatch.setattr(dense, "_ONE_THREAD", 0)
+    monkeypatch.setattr(optimizers, "_JOIN_LIMIT", 0)
+    assert build_kernel(match(name, act=box(2)).policy)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_default_networks(name):
+    match(name, lambda model: learn(model, 3), policy_kwargs=None, learning_rate=3e-4, batch_size=36, n_epochs=3)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"act": spaces.Tuple([spaces.Discrete(3), box(2), spaces.MultiDiscrete([2, 4])])},
+        {"obs": spaces.Dict({"arm.q": box(2), "values": spaces.MultiDiscrete([2, 3])})},
+        {"obs": spaces.MultiDiscrete([2, 3]), "act": spaces.MultiBinary(3)},
+    ],
+    ids=["mixed actions", "awkward keys", "multi-discrete and multi-binary"],
+)
+def test_the_kernel_agrees_with_autograd_where_upstream_cannot_go(name, settings):
+    fast = learn(make(OURS[name], **settings))
+    expected = outcome(fast)
+    plain = make(OURS[name], **settings)
+    plain.policy.register_forward_hook(lambda *args: None)
+    assert build_kernel(fast.policy) and not build_kernel(plain.policy)
+    assert_same(outcome(learn(plain)), expected)
+
+
+@pytest.mark.skipif(not th.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.filterwarnings("ignore:You are trying to run")
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("case", ["discrete", "gsde", "dict"])
+def test_cuda(name, case):
+    with th.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert match(name, device="cuda", **BOTH_WAYS[case]).policy.device.type == "cuda"
