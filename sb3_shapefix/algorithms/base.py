@@ -1,5 +1,6 @@
 """The one mixin: it stands between an upstream algorithm and the env, and between the model and its caller."""
 
+import copy
 from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -190,17 +191,20 @@ class BaseMixin(BaseAlgorithm):
         self.env, self._layout = view.venv, {**self._layout, "fractions": fractions}
         self._forget_caches()
 
-    @like(BaseAlgorithm.save)
-    def save(self, path: files.PathOrFile, *args: Any, **kwargs: Any) -> None:
-        action_space = self.action_space
+    def _saved_attributes(self) -> dict[str, Any]:
+        """What a checkpoint holds in place of, or besides, the live attributes. Mixins add to it through super()."""
+        attributes = getattr(super(), "_saved_attributes", dict)()
         if self._layout["action_space"] is not None:
             # Upstream would load the model and send undecoded actions. Without a space it refuses.
-            vars(self)["action_space"] = None
-        try:
-            with files.replacing(path, "zip") as file:
-                super().save(file, *args, **kwargs)
-        finally:
-            self.action_space = action_space
+            attributes["action_space"] = None
+        return attributes
+
+    @like(BaseAlgorithm.save)
+    def save(self, path: files.PathOrFile, *args: Any, **kwargs: Any) -> None:
+        saved = copy.copy(self)
+        vars(saved).update(self._saved_attributes())
+        with files.replacing(path, "zip") as file:
+            super(BaseMixin, saved).save(file, *args, **kwargs)
 
     @like(BaseAlgorithm.set_parameters)
     def set_parameters(self, load_path_or_dict: Any, *args: Any, **kwargs: Any) -> None:
