@@ -17,29 +17,25 @@ from sb3_shapefix.repros.scenario import OURS, UPSTREAM
 
 
 def _repro(ids: Sequence[str]) -> int:
-    rows = []
-    for number, id in enumerate(ids, 1):
-        print(f"[{number}/{len(ids)}] {id}", file=sys.stderr, flush=True)
-        rows.append((SCENARIOS[id], SCENARIOS[id].run(UPSTREAM), SCENARIOS[id].run(OURS)))
     packages = ("stable-baselines3", "sb3-contrib", "gymnasium", "torch")
     print(", ".join(f"{name} {version(name)}" for name in packages), end="\n\n")
-    width = max(map(len, ids)) + 2
-    for scenario, upstream, ours in rows:
-        print(f"{scenario.id:{width}}{scenario.title}")
+    margin = " " * (max(map(len, ids)) + 2)
+    right = {"upstream": 0, "shapefix": 0}
+    for number, id in enumerate(ids, 1):
+        print(f"[{number}/{len(ids)}] {id}", file=sys.stderr, flush=True)
+        scenario = SCENARIOS[id]
+        print(id.ljust(len(margin)) + scenario.title)
         if scenario.link:
-            print(f"{'':{width}}{scenario.link}")
-        for side, outcome in (("upstream", upstream), ("shapefix", ours)):
-            start = f"{'':{width}}{side}  {outcome.verdict.upper():7}"
-            print(
-                textwrap.fill(
-                    outcome.detail, 120, initial_indent=start, subsequent_indent=" " * len(start), max_lines=3
-                )
-            )
+            print(margin + scenario.link)
+        for name, library in (("upstream", UPSTREAM), ("shapefix", OURS)):
+            outcome = scenario.run(library)
+            right[name] += outcome.verdict == "right"
+            label = f"{margin}{name}  {outcome.verdict.upper():7}"
+            print(textwrap.fill(label + outcome.detail, 120, subsequent_indent=" " * len(label), max_lines=3))
         print()
-    right_there = sum(upstream.verdict == "right" for _, upstream, _ in rows)
-    right_here = sum(ours.verdict == "right" for _, _, ours in rows)
-    print(f"Right upstream: {right_there} of {len(rows)}. Right with sb3_shapefix: {right_here} of {len(rows)}.")
-    return int(right_here < len(rows))
+    total = len(ids)
+    print(f"Right upstream: {right['upstream']} of {total}. Right with sb3_shapefix: {right['shapefix']} of {total}.")
+    return int(right["shapefix"] < total)
 
 
 def _make_env(name: str) -> gym.Env:
@@ -81,8 +77,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command == "check":
         return _check(args.env, args.episodes)
     if unknown := [id for id in args.ids if id not in SCENARIOS]:
-        repro.error(
-            f"unknown id {', '.join(unknown)}. The known ones:\n"
-            + textwrap.fill("  ".join(SCENARIOS), 120, break_on_hyphens=False)
-        )
+        known = textwrap.fill("  ".join(SCENARIOS), 120, break_on_hyphens=False)
+        repro.error(f"unknown id {', '.join(unknown)}. The known ones:\n{known}")
     return _repro(args.ids or list(SCENARIOS))
