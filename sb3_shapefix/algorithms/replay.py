@@ -1,8 +1,9 @@
-"""What the mixin needs besides for algorithms that have a replay buffer."""
+"""Building, filling, saving and loading the replay buffer of an off-policy algorithm."""
 
 from typing import Any
 
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, is_vecenv_wrapped, unwrap_vec_wrapper
 
@@ -17,18 +18,17 @@ from sb3_shapefix.signatures import like
 class ReplayMixin(BaseMixin, HindsightMixin, OffPolicyAlgorithm):
     def _setup_model(self) -> None:
         self._adopt_view()
+        encoded = self.native_observation_space is not self.observation_space
         flat_buffer = self.replay_buffer_class in (ReplayBuffer, NStepReplayBuffer)
-        if self._layout["observation_space"] is not None and (
-            self.n_steps > 1 or self.optimize_memory_usage or flat_buffer
-        ):
+        if encoded and (self.n_steps > 1 or self.optimize_memory_usage or flat_buffer):
             raise UnsupportedSpaceError(
                 f"Observations from {self.native_observation_space} are encoded as a Dict, for which upstream has no "
                 "n_steps, optimize_memory_usage or ReplayBuffer. Leave those out, or use wrappers.FlattenObservation."
             )
         super()._setup_model()
 
-    def _require_fitting(self, buffer: ReplayBuffer) -> None:
-        """Only now, as a loaded buffer that does not fit the env can still be sampled from."""
+    def _require_compatible(self, buffer: ReplayBuffer) -> None:
+        """Checked when learning starts, because a buffer that does not fit the env can still be sampled from."""
         if buffer.n_envs != self.n_envs:
             raise CheckpointError(
                 f"The replay buffer was filled by {buffer.n_envs} env(s), but the model has {self.n_envs}. "
@@ -40,9 +40,9 @@ class ReplayMixin(BaseMixin, HindsightMixin, OffPolicyAlgorithm):
                 f"correctly. This model stores {self.action_space}. Start with an empty buffer."
             )
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         if (buffer := self.replay_buffer) is not None:
-            self._require_fitting(buffer)
+            self._require_compatible(buffer)
         if self._vec_normalize_env is not None and buffer is not None:
             stack = unwrap_vec_wrapper(self.env, VecFrameStack)  # type: ignore[arg-type]
             if stack is not None and stack.stacked_obs.n_stack > 1 and is_vecenv_wrapped(stack, VecNormalize):
