@@ -1,28 +1,30 @@
 """Showing upstream's signatures without repeating them."""
 
+import inspect
 from collections.abc import Callable
-from functools import update_wrapper
+from functools import wraps
 from typing import Any, TypeVar, cast
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-def like(original: _Function) -> Callable[[Callable[..., Any]], _Function]:
+def like(original: _Function) -> Callable[[Callable[..., object]], _Function]:
     """Give a ``(*args, **kwargs)`` function the signature and docstring of ``original``, for type checkers too."""
 
-    def decorate(function: Callable[..., Any]) -> _Function:
-        # The name and module stay, so that the function can be pickled.
-        return cast(_Function, update_wrapper(function, original, assigned=("__doc__",), updated=()))
+    def decorate(function: Callable[..., object]) -> _Function:
+        function.__doc__, vars(function)["__signature__"] = original.__doc__, inspect.signature(original)
+        return cast(_Function, function)
 
     return decorate
 
 
-def show_signatures(cls: type, upstream: type, *names: str) -> None:
-    """Make ``help(cls)`` show the documentation of ``upstream``, and its arguments for the methods ``names``."""
+def show_signatures(cls: type[Any], upstream: type, *names: str) -> None:
+    """Make ``help(cls)`` show the documentation of ``upstream``, and its arguments for methods that take ``*args``."""
 
-    def forward(method: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: method(*args, **kwargs)
+    def pass_on(name: str) -> Callable[..., object]:
+        return wraps(getattr(cls, name))(lambda self, *args, **kwargs: getattr(super(cls, self), name)(*args, **kwargs))
 
     cls.__doc__ = f"{cls.__doc__}\n{upstream.__doc__}"
     for name in names:
-        setattr(cls, name, update_wrapper(forward(getattr(cls, name)), getattr(upstream, name), updated=()))
+        if name not in vars(cls) and hasattr(upstream, name) and inspect.getfullargspec(getattr(cls, name)).varargs:
+            setattr(cls, name, like(getattr(upstream, name))(pass_on(name)))

@@ -1,85 +1,82 @@
-"""What a checkpoint records about the env's own spaces, and holding a new env against it."""
+"""Saving and loading. A checkpoint is upstream's zip, with the env's own spaces as one more entry."""
 
+import copy
 import json
 import zipfile
-from typing import Any, TypedDict
+from typing import Any, TypeVar
 
-from gymnasium import spaces
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import json_to_data
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, is_vecenv_wrapped
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env.patch_gym import _convert_space
 
-from sb3_shapefix.algorithms.files import PathOrFile, naming_damage
-from sb3_shapefix.envs.vec_wrappers import RolloutView, native_observation_space
-from sb3_shapefix.errors import CheckpointError, SpaceMismatchError
-from sb3_shapefix.spaces.tree import first_difference
+from sb3_shapefix.algorithms import files
+from sb3_shapefix.algorithms.adoption import LAYOUT_VERSION, UPSTREAM_LAYOUT, AdoptionMixin, either, require_same_spaces
+from sb3_shapefix.errors import CheckpointError
+from sb3_shapefix.signatures import like
+from sb3_shapefix.spaces.actions import ActionCodec
 
-LAYOUT_VERSION = 1
-
-
-class SpaceMetadata(TypedDict):
-    """A plain dict, so that upstream can unpickle it. A space is None where the model's own is the native one."""
-
-    version: int
-    observation_space: spaces.Space | None
-    action_space: spaces.Space | None
-    rescale: bool  # see ActionCodec
-    fractions: bool  # whether the model may have met a VecNormalize, which turns integers into floats
-    stacked: bool  # whether it may have met a VecFrameStack
+SelfModel = TypeVar("SelfModel", bound="CheckpointMixin")
+_HEADER = ("observation_space", "action_space", "verbose", "_layout")
 
 
-def layout_of(view: RolloutView) -> SpaceMetadata:
-    codec = view.action_codec
-    return SpaceMetadata(
-        version=LAYOUT_VERSION,
-        observation_space=native_observation_space(view.venv),
-        action_space=None if codec.identity else codec.native,
-        rescale=codec.rescale,
-        fractions=is_vecenv_wrapped(view.venv, VecNormalize),
-        stacked=is_vecenv_wrapped(view.venv, VecFrameStack),
-    )
-
-
-def upstream_layout() -> SpaceMetadata:
-    return SpaceMetadata(
-        version=LAYOUT_VERSION, observation_space=None, action_space=None, rescale=False, fractions=True, stacked=True
-    )
-
-
-def read_header(path: PathOrFile, custom_objects: dict[str, Any] | None) -> dict[str, Any]:
+def read_header(path: files.PathOrFile, custom_objects: dict[str, object] | None = None) -> dict[str, Any]:
     """The few entries of a checkpoint that are needed before the model is built."""
-    with naming_damage(path, "model"), zipfile.ZipFile(path) as archive:
+    with files.naming_damage(path, "model"), zipfile.ZipFile(path) as archive:
         entries = json.loads(archive.read("data")) if "data" in archive.namelist() else {}
-    wanted = {
-        key: entries[key] for key in ("observation_space", "action_space", "verbose", "_layout") if key in entries
-    }
-    header = json_to_data(json.dumps(wanted), custom_objects)
+    header = json_to_data(json.dumps({key: entries[key] for key in _HEADER if key in entries}), custom_objects)
     if "_layout" in entries and header.get("_layout", {}).get("version") != LAYOUT_VERSION:
         raise CheckpointError(f"The file {path} was saved by a later release. Upgrade sb3-shapefix to load it.")
-    return header
+    return {"_layout": UPSTREAM_LAYOUT.copy(), **header}
 
 
-def require_same_spaces(
-    call: str, env: VecEnv, layout: SpaceMetadata, observation_space: spaces.Space, action_space: spaces.Space
-) -> None:
-    """
-    Compare native spaces, because different ones can look alike once encoded.
+class CheckpointMixin(AdoptionMixin):
+    def _saved_attributes(self) -> dict[str, Any]:
+        """What a checkpoint holds in place of, or besides, the live attributes. Mixins add to it through super()."""
+        attributes: dict[str, Any] = getattr(super(), "_saved_attributes", dict)()
+        # Upstream would load the model and send undecoded actions. Without a space it refuses.
+        return attributes if self._action_codec.identity else {**attributes, "action_space": None}
 
-    :param observation_space: The one that the model sees
-    :param action_space: The native one
-    """
-    made_for, given = layout["observation_space"], native_observation_space(env)
-    difference = (
-        first_difference(
-            "observation_space",
-            observation_space if made_for is None else made_for,
-            env.observation_space if given is None else given,
-        )
-        or first_difference("observation_space", observation_space, env.observation_space)
-        or first_difference("action_space", action_space, env.action_space)
-    )
-    if difference:
-        kind = "Action" if difference.startswith("action") else "Observation"
-        raise SpaceMismatchError(
-            f"{kind} spaces do not match in {call}: the env's {difference}. Use the env, and the wrappers, that the "
-            "model was trained with."
-        )
+    @like(BaseAlgorithm.save)
+    def save(self, path: files.PathOrFile, *args: Any, **kwargs: Any) -> None:
+        saved = copy.copy(self)
+        vars(saved).update(self._saved_attributes())
+        with files.replacing(path, "zip") as file:
+            super(CheckpointMixin, saved).save(file, *args, **kwargs)
+
+    @like(BaseAlgorithm.set_parameters)
+    def set_parameters(self, load_path_or_dict: Any, *args: Any, **kwargs: Any) -> None:
+        source: Any = files.find(load_path_or_dict, "zip")
+        with files.naming_damage(source, "model"):
+            super().set_parameters(source, *args, **kwargs)
+
+    @classmethod
+    def load(
+        cls: type[SelfModel],
+        path: files.PathOrFile,
+        env: GymEnv | None = None,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> SelfModel:
+        path = files.find(path, "zip")
+        header = read_header(path, custom_objects)
+        if "observation_space" in header and "action_space" in header:  # else upstream says what is missing
+            layout, custom_objects = header["_layout"], dict(custom_objects or {})
+            if "observation_space" in custom_objects and header["observation_space"] == layout["observation_space"]:
+                del custom_objects["observation_space"]  # the native one, which the network does not take
+                header = read_header(path, custom_objects)
+            native = _convert_space(either(header["action_space"], layout["action_space"]))
+            custom_objects["action_space"] = native
+            codec = ActionCodec(native, cls._action_kind, cls.__name__, layout["rescale"])
+            layout["action_space"] = None if codec.identity else native
+            if env is not None:
+                env = cls._wrap_env(env, header["verbose"])
+                require_same_spaces("load()", env, layout, _convert_space(header["observation_space"]), native)
+            # Upstream holds the env against `custom_objects`, and then sets these.
+            kwargs |= {"_layout": layout, "action_space": codec.space}
+        with files.naming_damage(path, "model"):
+            return super().load(path, env, device, custom_objects, print_system_info, force_reset, **kwargs)

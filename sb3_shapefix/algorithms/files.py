@@ -10,14 +10,13 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from sb3_shapefix.errors import CheckpointError
 
 PathOrFile = str | Path | io.BufferedIOBase
 
 
-def find(path: Any, suffix: str) -> Any:
+def find(path: PathOrFile, suffix: str) -> PathOrFile:
     """Add ``suffix`` if that names the file. Upstream does not try this when a folder has the bare name."""
     if isinstance(path, str | Path) and not os.path.isfile(path) and os.path.isfile(f"{path}.{suffix}"):
         return f"{path}.{suffix}"

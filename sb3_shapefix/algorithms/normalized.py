@@ -1,13 +1,15 @@
 """Keeping the fractions that VecNormalize makes out of integer observations."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
 
+from sb3_shapefix.type_aliases import Observation
 
-def _normalized_keys(normalizer: VecNormalize | None) -> list[Any]:
+
+def _normalized_keys(normalizer: VecNormalize | None) -> Sequence[str | None]:
     """None stands for an observation that is not a Dict."""
     if normalizer is None or not normalizer.norm_obs:
         return []
@@ -22,7 +24,7 @@ def _as_floats(array: np.ndarray, filled: int | None = None) -> np.ndarray:
     return floats
 
 
-def with_floats(arrays: Any, normalizer: VecNormalize | None, filled: int | None = None) -> Any:
+def with_floats(arrays: Observation, normalizer: VecNormalize | None, filled: int | None = None) -> Observation:
     """Convert those of an array or a dict of arrays that ``normalizer`` covers."""
     keys = _normalized_keys(normalizer)
     if isinstance(arrays, dict):
@@ -30,12 +32,12 @@ def with_floats(arrays: Any, normalizer: VecNormalize | None, filled: int | None
     return _as_floats(arrays, filled) if keys else arrays
 
 
-def float_space(space: Any, normalizer: VecNormalize | None) -> Any:
+def float_space(space: spaces.Space, normalizer: VecNormalize | None) -> spaces.Space:
     """``space``, with floats for each integer Box that ``normalizer`` covers."""
     keys = _normalized_keys(normalizer)
 
-    def convert(key: Any, part: Any) -> Any:
-        return spaces.Box(-np.inf, np.inf, part.shape) if key in keys and part.dtype.kind != "f" else part
+    def convert(key: str | None, part: spaces.Space) -> spaces.Space:
+        return spaces.Box(-np.inf, np.inf, part.shape) if key in keys and np.dtype(part.dtype).kind != "f" else part
 
     if keys and isinstance(space, spaces.Dict):
         return spaces.Dict([(key, convert(key, part)) for key, part in space.spaces.items()])

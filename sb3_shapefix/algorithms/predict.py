@@ -1,17 +1,17 @@
 """Reading whatever is passed to ``predict`` into exactly what the policy expects."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_shapefix.algorithms.checkpoint import SpaceMetadata
+from sb3_shapefix.algorithms.adoption import SpaceMetadata
 from sb3_shapefix.errors import InputError
 from sb3_shapefix.spaces.observations import ObservationCodec
 from sb3_shapefix.spaces.tree import Assembler
 from sb3_shapefix.spaces.values import InvalidValue, Reader, is_reset_pair
+from sb3_shapefix.type_aliases import Observation
 
 
 class PredictInput:
@@ -26,8 +26,7 @@ class PredictInput:
         native, fractions = layout["observation_space"], layout["fractions"]
         self._reader = Reader(space, "Pass", fractions, layout["stacked"], is_image_space)
         self._assemble = Assembler(space)
-        self._outer = space
-        self._codec = None
+        self._array_shape, self._outer, self._codec = space.shape, space, None
         if native is not None and isinstance(space, spaces.Dict):
             codec = ObservationCodec(native)
             self._keys = set(space.spaces)
@@ -35,47 +34,44 @@ class PredictInput:
                 self._codec, self._native_reader, self._outer = codec, Reader(native, "Pass", fractions), native
                 self._encoded_only = self._keys - {leaf.path[0] for leaf in codec.leaves if leaf.path}
                 self._sees_encoding = codec.space == space  # it does unless images are transposed, or frames stacked
+        self._is_tuple = isinstance(self._outer, spaces.Tuple)
         # What a list must hold to be a batch of structured observations.
-        outer = self._outer
-        self._row_types: tuple[type, ...] = (
-            (tuple, Mapping) if isinstance(outer, spaces.Tuple) else (Mapping,) * isinstance(outer, spaces.Dict)
-        )
+        self._row_types = (tuple, Mapping) if self._is_tuple else (Mapping,) * isinstance(self._outer, spaces.Dict)
 
-    def read(self, observation: Any) -> tuple[Any, tuple[int, ...]]:
+    def read(self, observation: object) -> tuple[Observation, tuple[int, ...]]:
         """Return the observation, and its batch axes: ``()`` or ``(n,)``."""
         try:
             if isinstance(observation, tuple):
                 observation = self._out_of_tuple(observation)
-            if type(observation) is np.ndarray and observation.dtype.kind == "O":
-                observation = list(observation)
+            if type(observation) is np.ndarray:
+                if observation.dtype.kind == "O":
+                    observation = list(observation)
+                elif observation.shape == self._array_shape:  # the usual call
+                    return np.asarray(self._reader.leaves[0].read(observation)), ()
             if isinstance(observation, list) and observation and isinstance(observation[0], self._row_types):
                 rows = [self._reader.read(self.read(row)[0]) for row in observation]
                 return self._assemble([np.stack(column) for column in zip(*rows, strict=True)]), (len(rows),)
             if self._codec is not None and not self._is_encoded(observation):
                 values, batch_shape = self._native_reader.read_one_or_batch(observation)
-                if (
-                    batch_shape
-                    and not isinstance(observation, tuple | Mapping)
-                    and isinstance(self._outer, spaces.Tuple)
-                ):
+                if batch_shape and self._is_tuple and not isinstance(observation, tuple | Mapping):
                     raise InvalidValue(
                         "a table whose rows could be envs or parts of the Tuple. Pass a tuple with one batched array "
                         "for each part, or a list of tuples."
                     )
-                observation = self._codec.encode(values)
+                observation = encoded = self._codec.encode(values)
                 if self._sees_encoding:
-                    return observation, batch_shape
+                    return encoded, batch_shape
             values, batch_shape = self._reader.read_one_or_batch(observation)
         except InvalidValue as invalid:
             raise InputError(f"predict() got {invalid}") from None
         return self._assemble([*map(np.asarray, values)]), batch_shape
 
-    def _is_encoded(self, observation: Any) -> bool:
+    def _is_encoded(self, observation: object) -> bool:
         return isinstance(observation, dict) and (
             observation.keys() == self._keys or not self._encoded_only.isdisjoint(observation)
         )
 
-    def _out_of_tuple(self, value: tuple[Any, ...]) -> Any:
+    def _out_of_tuple(self, value: tuple[object, ...]) -> object:
         space = self._outer
         if is_reset_pair(value, space) and isinstance(value[1], Mapping):
             return value[0]

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import io
 import subprocess
 import sys
 import textwrap
@@ -93,14 +94,61 @@ def test_a_users_subclass(name):
     assert small(name, Toy(None, plain_actions(name)), library=library, bonus=10).learn(16).bonus == 12
 
 
-def test_a_subclass_with_its_own_rollout_loop():
-    class Mine(sf.PPO):
-        def collect_rollouts(self, env, callback, rollout_buffer, n_rollout_steps):
-            return UPSTREAM.PPO.collect_rollouts(self, env, callback, rollout_buffer, n_rollout_steps)
+class LoopMixin:
+    def collect_rollouts(self, env, callback, rollout_buffer, n_rollout_steps):
+        return UPSTREAM.PPO.collect_rollouts(self, env, callback, rollout_buffer, n_rollout_steps)
 
-    env = Toy(None, spaces.Discrete(2, start=5))
-    Mine("MlpPolicy", env, n_steps=16, batch_size=16, seed=0).learn(16)
-    assert set(env.actions) == {5, 6}
+
+@pytest.mark.parametrize("source", ["subclass", "mixin", "patched class", "patched model"])
+def test_a_users_own_rollout_loop(source):
+    own = {"collect_rollouts": LoopMixin.collect_rollouts} if source == "subclass" else {}
+    cls = type("Mine", (LoopMixin, sf.PPO) if source == "mixin" else (sf.PPO,), own)
+    model = cls("MlpPolicy", env := Toy(None, spaces.Discrete(2, start=5)), n_steps=16, batch_size=16, seed=0)
+    if source == "patched class":
+        cls.collect_rollouts = LoopMixin.collect_rollouts
+    elif source == "patched model":
+        model.collect_rollouts = partial(LoopMixin.collect_rollouts, model)
+    twin = copy.deepcopy(model.learn(16)).learn(16)
+    assert set(env.actions) == set(twin.env.get_attr("actions")[0]) == {5, 6}
+    assert (model.num_timesteps, len(env.actions), len(twin.env.get_attr("actions")[0])) == (16, 16, 32)
+
+
+@pytest.mark.parametrize("name", ["PPO", "A2C", "DQN"])
+def test_methods_resolve_in_pythons_usual_order(name):
+    calls = []
+
+    class Theirs(getattr(UPSTREAM, name)):
+        def __init__(self, *args, **kwargs):
+            calls.append("__init__")
+            super().__init__(*args, **kwargs)
+
+        def learn(self, *args, **kwargs):
+            calls.append("learn")
+            return super().learn(*args, **kwargs)
+
+    both = type("Both", (getattr(sf, name), Theirs), {})
+    small(name, Toy(), library=type("Library", (), {name: both})).learn(8)
+    assert calls == ["__init__", "learn"]
+
+
+@pytest.mark.parametrize("method", ["train", "collect_rollouts", "save"])
+def test_the_source_shown_is_the_one_that_runs(method):
+    assert "sb3_shapefix" in inspect.getsourcefile(inspect.unwrap(getattr(sf.PPO, method)))
+
+
+@pytest.mark.parametrize("name", ["PPO", "DQN", "TD3"])
+def test_saving_never_assigns_to_the_model(name):
+    class Watched(getattr(sf, name)):
+        def get_parameters(self):  # called in the middle of save()
+            seen.append(dict(vars(model)))
+            return super().get_parameters()
+
+    space = box(2, low=3, high=9, dtype=int) if name == "TD3" else spaces.Discrete(2, start=5)
+    model, seen = small(name, Toy(None, space), library=type("Library", (), {name: Watched})).learn(8), []
+    model.predict(np.zeros(3))
+    before = dict(vars(model))
+    model.save(io.BytesIO())
+    assert seen[0].keys() == before.keys() and all(seen[0][key] is value for key, value in before.items())
 
 
 @pytest.mark.parametrize("library", [sf, UPSTREAM], ids=["our VecEnv", "upstream's"])
