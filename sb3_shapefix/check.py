@@ -14,8 +14,9 @@ from sb3_shapefix.errors import EnvContractError, InputError, ShapefixError
 from sb3_shapefix.her.describe import describe_relabelling, is_goal_env
 from sb3_shapefix.spaces.actions import ActionCodec, ActionKind, MixedBox, algorithms_for, why_unsupported
 from sb3_shapefix.spaces.observations import ObservationCodec
+from sb3_shapefix.spaces.reader import Reader
 from sb3_shapefix.spaces.tree import categories, children, leaves, path_name, walk
-from sb3_shapefix.spaces.values import InvalidValue, Reader
+from sb3_shapefix.spaces.values import InvalidValue
 
 _MAX_EPISODE_STEPS = 500
 

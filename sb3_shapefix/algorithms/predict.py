@@ -9,8 +9,9 @@ from stable_baselines3.common.preprocessing import is_image_space
 from sb3_shapefix.algorithms.adoption import SpaceMetadata
 from sb3_shapefix.errors import InputError
 from sb3_shapefix.spaces.observations import ObservationCodec
+from sb3_shapefix.spaces.reader import Reader
 from sb3_shapefix.spaces.tree import Assembler
-from sb3_shapefix.spaces.values import InvalidValue, Reader, is_reset_pair
+from sb3_shapefix.spaces.values import InvalidValue, is_reset_pair
 from sb3_shapefix.type_aliases import Observation
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch as th
@@ -15,11 +14,11 @@ from torch import nn
 _NATURE_MIN_SIDE = 36
 
 
-def _nature_takes(space: spaces.Space, normalized_image: bool) -> bool:
-    return is_image_space(space, normalized_image=normalized_image) and min(space.shape[1:]) >= _NATURE_MIN_SIDE  # type: ignore[index]
+def _nature_cnn_takes(space: spaces.Box, normalized_image: bool) -> bool:
+    return is_image_space(space, normalized_image=normalized_image) and min(space.shape[1:]) >= _NATURE_MIN_SIDE
 
 
-def _along(side: int) -> tuple[int, int, int, int]:
+def _convolution_along(side: int) -> tuple[int, int, int, int]:
     """Kernel, stride, padding and output length of one convolution along an axis of this length."""
     kernel, stride = (7, 4) if side > 48 else (3, 2) if side > 8 else (3, 1) if side > 1 else (1, 1)
     return kernel, stride, kernel // 2, math.ceil(side / stride)
@@ -49,7 +48,7 @@ class FittedCNN(BaseFeaturesExtractor):
         self._input_shape = (channels, *sides)
         layers: list[nn.Module] = []
         for width in (32, 64, 64):
-            kernel, stride, padding, out_sides = zip(*map(_along, sides), strict=True)
+            kernel, stride, padding, out_sides = zip(*map(_convolution_along, sides), strict=True)
             layers += [nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU()]
             channels, sides = width, list(out_sides)
         self.cnn = nn.Sequential(*layers, nn.Flatten())
@@ -84,31 +83,28 @@ class FittedCombinedExtractor(BaseFeaturesExtractor):
         self.keys = list(observation_space.spaces)
         self.extractors = nn.ModuleList()
         self._features_dim = 0
-        part: Any
         for part in observation_space.spaces.values():
-            if is_image_space(part, normalized_image=normalized_image):
-                cnn = NatureCNN if _nature_takes(part, normalized_image) else FittedCNN
+            if isinstance(part, spaces.Box) and is_image_space(part, normalized_image=normalized_image):
+                cnn = NatureCNN if _nature_cnn_takes(part, normalized_image) else FittedCNN
                 self.extractors.append(cnn(part, cnn_output_dim, normalized_image))
                 self._features_dim += cnn_output_dim
             else:
                 self.extractors.append(nn.Flatten())
                 self._features_dim += int(get_flattened_obs_dim(part))
 
-    def forward(self, observations: Mapping[Any, th.Tensor]) -> th.Tensor:
+    def forward(self, observations: Mapping[str, th.Tensor]) -> th.Tensor:
         return th.cat([extract(observations[key]) for key, extract in zip(self.keys, self.extractors, strict=True)], 1)
 
 
-def _combined_takes(space: spaces.Dict, normalized_image: bool, recurrent: bool) -> bool:
-    taken = nn.ModuleDict()
-    return all(
-        isinstance(key, str)
-        and key
-        and "." not in key
-        and not hasattr(taken, key)
-        and (not is_image_space(part, normalized_image=normalized_image) or _nature_takes(part, normalized_image))
-        and not (recurrent and isinstance(part, spaces.MultiDiscrete))
-        for key, part in space.spaces.items()
-    )
+def _combined_extractor_takes(space: spaces.Dict, normalized_image: bool, recurrent: bool) -> bool:
+    def takes(key: object, part: spaces.Space) -> bool:
+        if not isinstance(key, str) or not key or "." in key or hasattr(nn.ModuleDict(), key):
+            return False
+        if isinstance(part, spaces.Box) and is_image_space(part, normalized_image=normalized_image):
+            return _nature_cnn_takes(part, normalized_image)
+        return not (recurrent and isinstance(part, spaces.MultiDiscrete))
+
+    return all(takes(key, part) for key, part in space.items())
 
 
 def fitting_extractor(asked: type, space: spaces.Space, normalized_image: bool, recurrent: bool) -> type:
@@ -116,8 +112,12 @@ def fitting_extractor(asked: type, space: spaces.Space, normalized_image: bool, 
     if asked not in (FlattenExtractor, NatureCNN, CombinedExtractor):
         return asked
     if isinstance(space, spaces.Dict):
-        return CombinedExtractor if _combined_takes(space, normalized_image, recurrent) else FittedCombinedExtractor
+        return (
+            CombinedExtractor
+            if _combined_extractor_takes(space, normalized_image, recurrent)
+            else FittedCombinedExtractor
+        )
     wants_cnn = asked is NatureCNN or (asked is CombinedExtractor and is_image_space(space))
     if wants_cnn and isinstance(space, spaces.Box):
-        return NatureCNN if _nature_takes(space, normalized_image) else FittedCNN
+        return NatureCNN if _nature_cnn_takes(space, normalized_image) else FittedCNN
     return FittedFlattenExtractor if recurrent and isinstance(space, spaces.MultiDiscrete) else FlattenExtractor

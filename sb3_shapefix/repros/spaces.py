@@ -1,5 +1,6 @@
 """Spaces that upstream refuses or mishandles."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -8,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.noise import NormalActionNoise
 
 from sb3_shapefix.repros.scenario import Library, judge, refused, scenario
-from sb3_shapefix.repros.toys import Toy, box, small
+from sb3_shapefix.repros.toys import Toy, box, pixels, small
 
 
 def _trains(library: Library, name: str, env: gym.Env, policy: str = "Mlp", **settings: Any) -> str:
@@ -17,22 +18,20 @@ def _trains(library: Library, name: str, env: gym.Env, policy: str = "Mlp", **se
     return "trains, and predict gives an action that the env takes"
 
 
-def _space_scenario(
-    id: str, title: str, name: str, observed: Any, acted: Any, policy: str = "Mlp", **fields: Any
-) -> None:
-    """Register a scenario that only needs algorithm ``name`` to train and act on these spaces."""
-    register = scenario(id, title=title, **{"ours": "Trains", **fields})
-    register(lambda library: _trains(library, name, Toy(observed, acted), policy))
+def _training_on(
+    space: spaces.Space | None = None, action_space: spaces.Space | None = None, name: str = "PPO", policy: str = "Mlp"
+) -> Callable[[Library], str]:
+    return lambda library: _trains(library, name, Toy(space, action_space), policy)
 
 
-_PIXELS: dict[str, Any] = {"low": 0, "high": 255, "dtype": np.uint8}
+def _space_scenario(id: str, title: str, run: Callable[[Library], str], ours: str = "Trains", **fields: Any) -> None:
+    scenario(id, title=title, ours=ours, **fields)(run)
+
 
 _space_scenario(
     "action-start",
     "Discrete(3, start=5) actions",
-    "PPO",
-    None,
-    spaces.Discrete(3, start=5),
+    _training_on(action_space=spaces.Discrete(3, start=5)),
     upstream="Illegal actions",
     ours="The offset is applied",
     symptom="wrong: the env got",
@@ -41,9 +40,7 @@ _space_scenario(
 _space_scenario(
     "observation-start",
     "MultiDiscrete observations with start",
-    "PPO",
-    spaces.MultiDiscrete([3, 3], start=[5, -2]),
-    None,
+    _training_on(spaces.MultiDiscrete([3, 3], start=[5, -2])),
     upstream="A crash in the one-hot encoding",
     ours="The offset is applied",
     symptom="Class values must be",
@@ -52,9 +49,7 @@ _space_scenario(
 _space_scenario(
     "mixed-actions",
     "A Dict action with a Discrete and a Box",
-    "PPO",
-    None,
-    spaces.Dict(gear=spaces.Discrete(3), pedals=box(2)),
+    _training_on(action_space=spaces.Dict(gear=spaces.Discrete(3), pedals=box(2))),
     upstream="Refused",
     ours="The env gets dicts",
     symptom="only supports",
@@ -63,10 +58,11 @@ _space_scenario(
 _space_scenario(
     "nested-observations",
     "A Tuple inside a Dict observation",
-    "DQN",
-    spaces.Dict(hand=spaces.Tuple([spaces.Discrete(32), spaces.Discrete(2)]), pot=box(1)),
-    None,
-    "MultiInput",
+    _training_on(
+        spaces.Dict(hand=spaces.Tuple([spaces.Discrete(32), spaces.Discrete(2)]), pot=box(1)),
+        name="DQN",
+        policy="MultiInput",
+    ),
     upstream="Refused",
     symptom="Nested observation spaces are not supported",
     report="sb3#216",
@@ -74,9 +70,9 @@ _space_scenario(
 _space_scenario(
     "multidiscrete-grid",
     "Two-dimensional MultiDiscrete observations and actions",
-    "PPO",
-    spaces.MultiDiscrete(np.array([[2, 3], [4, 5]])),
-    spaces.MultiDiscrete(np.array([[2, 3], [4, 5]])),
+    _training_on(
+        spaces.MultiDiscrete(np.array([[2, 3], [4, 5]])), action_space=spaces.MultiDiscrete(np.array([[2, 3], [4, 5]]))
+    ),
     upstream="A crash",
     symptom="error: ",
     report="sb3#2207",
@@ -84,32 +80,25 @@ _space_scenario(
 _space_scenario(
     "multibinary-grid",
     "Two-dimensional MultiBinary actions",
-    "PPO",
-    None,
-    spaces.MultiBinary([2, 3]),
+    _training_on(action_space=spaces.MultiBinary([2, 3])),
     upstream="Refused",
     symptom="Multi-dimensional MultiBinary",
     report="sb3#1283",
 )
 _space_scenario(
-    "scalar-box", "A Box observation of shape ()", "PPO", box(), None, upstream="A crash", symptom="error: "
+    "scalar-box", "A Box observation of shape ()", _training_on(box()), upstream="A crash", symptom="error: "
 )
 _space_scenario(
     "dict-keys",
     'The Dict keys "arm.q", "values" and 7',
-    "PPO",
-    spaces.Dict({"arm.q": box(2), "values": box(1), 7: box(1)}),  # type: ignore[dict-item]
-    None,
-    "MultiInput",
+    _training_on(spaces.Dict([("arm.q", box(2)), ("values", box(1)), (7, box(1))]), policy="MultiInput"),  # type: ignore[list-item]
     upstream="KeyError in torch",
     symptom="KeyError",
 )
 _space_scenario(
     "constant-action",
     "TD3 on a Box action with low == high in one entry",
-    "TD3",
-    None,
-    spaces.Box(np.float32([-1, 3]), np.float32([1, 3])),  # type: ignore[arg-type]
+    _training_on(action_space=spaces.Box(np.array([-1, 3], np.float32), np.array([1, 3], np.float32)), name="TD3"),
     upstream="The env gets NaN",
     ours="It gets that constant",
     symptom="wrong: the env got .*nan",
@@ -117,9 +106,7 @@ _space_scenario(
 _space_scenario(
     "half-precision-actions",
     "A float16 Box action",
-    "PPO",
-    None,
-    box(2, dtype=np.float16),
+    _training_on(action_space=box(2, dtype=np.float16)),
     upstream="The env gets float32, which is outside the space",
     ours="Actions are members of the space",
     symptom="wrong: the env got",
@@ -127,10 +114,7 @@ _space_scenario(
 _space_scenario(
     "small-images",
     "CnnPolicy on 7x7 images",
-    "PPO",
-    box(7, 7, 3, **_PIXELS),
-    None,
-    "Cnn",
+    _training_on(pixels(7, 7, 3), policy="Cnn"),
     upstream="The kernel is larger than the input",
     ours="A CNN is fitted to the input",
     symptom="Kernel size",
@@ -139,10 +123,7 @@ _space_scenario(
 _space_scenario(
     "stacked-images",
     "CnnPolicy on a 4-D stack of colour frames",
-    "PPO",
-    box(4, 12, 12, 3, **_PIXELS),
-    None,
-    "Cnn",
+    _training_on(pixels(4, 12, 12, 3), policy="Cnn"),
     upstream="Refused, as are 2-D and float input",
     ours="A CNN is fitted to the input",
     symptom="only with images",
@@ -150,9 +131,7 @@ _space_scenario(
 _space_scenario(
     "mlp-policy-on-dict",
     "MlpPolicy on a Dict observation",
-    "PPO",
-    spaces.Dict(a=box(2)),
-    None,
+    _training_on(spaces.Dict(a=box(2))),
     upstream="An error that names MultiInputPolicy",
     ours="MultiInputPolicy is chosen",
     symptom="You must use `MultiInputPolicy`",

@@ -11,8 +11,12 @@ from gymnasium import spaces
 from sb3_shapefix.repros.scenario import Library, Wrong
 
 
-def box(*shape: int, low: Any = -1, high: Any = 1, dtype: Any = np.float32) -> spaces.Box:
+def box(*shape: int, low: float = -1, high: float = 1, dtype: type = np.float32) -> spaces.Box:
     return spaces.Box(low, high, shape, dtype)
+
+
+def pixels(*shape: int) -> spaces.Box:
+    return box(*shape, low=0, high=255, dtype=np.uint8)
 
 
 class Toy(gym.Env):

@@ -1,18 +1,18 @@
-"""Action masks in the flat form that MaskablePPO takes: one flag per choice, leaf after leaf."""
+"""Action masks in the flat form that a policy takes: one flag per choice, discrete leaf after discrete leaf."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_shapefix.spaces.tree import categories, leaves, path_name, pick
+from sb3_shapefix.spaces.tree import Path, categories, children, is_branch, leaves, path_name, walk
 from sb3_shapefix.spaces.values import InvalidValue, as_numbers, short_repr
 
 _REMEDY = "Give one flag per choice, which is two for each bit of a MultiBinary."
 
 
-def _pieces(mask: Any) -> list[np.ndarray]:
+def _pieces(mask: object) -> list[np.ndarray]:
     """The arrays in ``mask``. There are several if its rows differ in length, as they can for a MultiDiscrete."""
     array = as_numbers(mask)
     if array is None and isinstance(mask, tuple | list | np.ndarray):
@@ -23,7 +23,7 @@ def _pieces(mask: Any) -> list[np.ndarray]:
     return [array]
 
 
-def _flags(mask: Any, name: str, choices: np.ndarray, count: int) -> np.ndarray:
+def _flags(mask: object, name: str, choices: np.ndarray, count: int) -> np.ndarray:
     """:param choices: How many there are for each entry that the mask covers"""
     pieces, size = _pieces(mask), int(choices.sum())
     flags = np.concatenate(pieces, axis=None).astype(bool)
@@ -37,33 +37,45 @@ def _flags(mask: Any, name: str, choices: np.ndarray, count: int) -> np.ndarray:
     return flags.reshape(count, size)
 
 
+def _has_choices(space: spaces.Space) -> bool:
+    return not all(is_branch(part) or isinstance(part, spaces.Box) for _, part in walk(space))
+
+
 class MaskReader:
-    """Reads masks that are flat already, or shaped like the actions of ``space``."""
+    """Reads masks that are flat already, or shaped like the actions of ``space`` without their Boxes."""
 
     def __init__(self, space: spaces.Space) -> None:
-        self._choices = {path: categories(part)[1] for path, part in leaves(space, "action_space")}
-        self._all_choices = np.concatenate(list(self._choices.values()))
-        self._size = int(self._all_choices.sum())
-        self._tuple = isinstance(space, spaces.Tuple)
+        #: The number of choices for each entry of each discrete leaf, by path, in the order of the flat mask
+        self.choices = {path: categories(part)[1] for path, part in leaves(space, "action_space") if _has_choices(part)}
+        self.counts = np.concatenate([np.zeros(0, np.int64), *self.choices.values()])
+        self._space, self._size = space, int(self.counts.sum())
 
     def read(self, mask: Any, count: int = 1) -> np.ndarray:
         """Return shape ``(count, choices)``. A batch is a sequence of masks, or one tree of batched leaves."""
         if type(mask) is np.ndarray and mask.dtype == bool and mask.shape == (self._size,) and count == 1:
             return mask[None].copy()
-        one_per_env = isinstance(mask, list | np.ndarray) and len(mask) == count
+        one_per_env = isinstance(mask, list | np.ndarray) and np.iterable(mask) and len(mask) == count
         if one_per_env and isinstance(mask[0], Mapping | tuple):
             return np.concatenate([self.read(row) for row in mask])
-        if isinstance(mask, Mapping) or (self._tuple and isinstance(mask, tuple | list) and self._is_tree(mask, count)):
-            return np.hstack([self._leaf(mask, path, count) for path in self._choices])
-        return _flags(mask, "action_space", self._all_choices, count)
+        nested = isinstance(mask, tuple | list) and len(mask) > 0 and not np.isscalar(mask[0])
+        one_per_part = nested and (isinstance(mask, tuple) or count == 1 != len(mask))
+        if isinstance(mask, Mapping) or (one_per_part and isinstance(self._space, spaces.Tuple)):
+            return np.hstack(list(self._read_parts(mask, self._space, (), count)))
+        return _flags(mask, "action_space", self.counts, count)
 
-    def _is_tree(self, mask: Any, count: int) -> bool:
-        return not np.isscalar(mask[0]) and (isinstance(mask, tuple) or count == 1 != len(mask))
-
-    def _leaf(self, mask: Any, path: Any, count: int) -> np.ndarray:
-        name = path_name("action_space", path)
-        try:
-            part = pick(mask, path)
-        except (KeyError, IndexError, TypeError):
-            raise InvalidValue(f"an action mask with nothing for {name}. {_REMEDY}") from None
-        return _flags(part, name, self._choices[path], count)
+    def _read_parts(self, mask: Any, space: spaces.Space, path: Path, count: int) -> Iterator[np.ndarray]:
+        if (parts := children(space)) is None:
+            yield _flags(mask, path_name("action_space", path), self.choices[path], count)
+            return
+        masked = {key: part for key, part in parts if _has_choices(part)}
+        if isinstance(space, spaces.Tuple) and isinstance(mask, tuple | list | np.ndarray) and np.iterable(mask):
+            # A Box is left out, or None holds its place.
+            mask = dict(zip(masked, mask, strict=True) if len(mask) == len(masked) else enumerate(mask))
+        for key, part in parts:
+            name, given = path_name("action_space", (*path, key)), mask.get(key) if isinstance(mask, Mapping) else None
+            if key in masked and given is None:
+                raise InvalidValue(f"an action mask with nothing for {name}. {_REMEDY}")
+            if key in masked:
+                yield from self._read_parts(given, part, (*path, key), count)
+            elif given is not None:
+                raise InvalidValue(f"an action mask with flags for {name}, which is continuous. Leave that part out.")

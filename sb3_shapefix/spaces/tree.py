@@ -30,15 +30,19 @@ def path_name(root: str, path: Path) -> str:
     return root + "".join(f"[{key!r}]" for key in path)
 
 
-def _rank(key: Any) -> tuple[int, Any]:
+def is_branch(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Dict | spaces.Tuple)
+
+
+def _sort_key(key: Hashable) -> tuple[int, int | np.integer | str]:
     """Integers in order, then strings, then whatever else is a key."""
     return (0, key) if isinstance(key, int | np.integer) else (1, key) if isinstance(key, str) else (2, repr(key))
 
 
-def children(space: spaces.Space) -> list[tuple[Any, spaces.Space]] | None:
+def children(space: spaces.Space) -> list[tuple[Hashable, spaces.Space]] | None:
     """The keys and subspaces of a branch, or None for a leaf. Sorted, as equal Dicts can iterate differently."""
     if isinstance(space, spaces.Dict):
-        return sorted(space.spaces.items(), key=lambda item: _rank(item[0]))
+        return sorted(space.spaces.items(), key=lambda item: _sort_key(item[0]))
     return list(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
 
 
@@ -57,7 +61,7 @@ def leaves(space: spaces.Space, root: str = "observation_space") -> list[Leaf]:
             )
         if isinstance(node.space, LEAF_TYPES):
             found.append(node)
-        elif not isinstance(node.space, spaces.Dict | spaces.Tuple):
+        elif not is_branch(node.space):
             raise UnsupportedSpaceError(_explain_unsupported(root, node))
     if not any(np.prod(leaf.space.shape) for leaf in found):
         raise UnsupportedSpaceError(f"{root} holds no values. Give it a Box or Discrete part.")
@@ -65,16 +69,10 @@ def leaves(space: spaces.Space, root: str = "observation_space") -> list[Leaf]:
 
 
 def _explain_unsupported(root: str, node: Leaf) -> str:
-    if root == "action_space":
-        remedy = "Offer one of those instead, and translate it in a gymnasium.ActionWrapper."
-    else:
-        remedy = (
-            "Drop that part with gymnasium.wrappers.FilterObservation, or turn it into numbers in an "
-            "ObservationWrapper."
-        )
+    wrapper = "ActionWrapper" if root == "action_space" else "ObservationWrapper"
     return (
         f"{path_name(root, node.path)} is a {type(node.space).__name__}, but a network needs a fixed size: Box, "
-        f"Discrete, MultiDiscrete or MultiBinary, in any tree of Dict and Tuple. {remedy}"
+        f"Discrete, MultiDiscrete or MultiBinary, in any tree of Dict and Tuple. Replace it in a gymnasium.{wrapper}."
     )
 
 
@@ -97,22 +95,22 @@ class Assembler:
     def __init__(self, space: spaces.Space, positions: Iterator[int] | None = None) -> None:
         positions = positions or itertools.count()
         self._named = isinstance(space, spaces.Dict)
-        self._parts: dict[Any, Callable[[Sequence[Any]], Any]] = {
-            key: itemgetter(next(positions)) if children(child) is None else Assembler(child, positions)
+        self._leaf = not is_branch(space)
+        self._parts: dict[Hashable, Callable] = {
+            key: Assembler(child, positions) if is_branch(child) else itemgetter(next(positions))
             for key, child in children(space) or ()
         }
-        self._leaf = children(space) is None
         if isinstance(space, spaces.Dict):
             self._parts = {key: self._parts[key] for key in space.spaces}
 
-    def __call__(self, values: Sequence[Any]) -> Any:
+    def __call__(self, values: Sequence[object]) -> Any:
         if self._leaf:
             return values[0]
         if self._named:
             return {key: part(values) for key, part in self._parts.items()}
         return tuple([part(values) for part in self._parts.values()])
 
-    def rows(self, columns: Sequence[Iterable[Any]]) -> Iterable[Any]:
+    def rows(self, columns: Sequence[Iterable]) -> Iterable:
         """Nest a whole batch, given as one column per leaf."""
         if self._leaf:
             return columns[0]
@@ -130,6 +128,13 @@ def categories(space: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.ravel(start).astype(np.int64), np.ravel(count).astype(np.int64)
 
 
+def is_plain_category(space: spaces.Space) -> bool:
+    """Whether ``space`` is a Discrete or MultiDiscrete that upstream handles: flat, and counted from 0."""
+    if isinstance(space, spaces.MultiDiscrete):  # upstream adds up its sizes in their own dtype
+        return space.nvec.ndim == 1 and not space.start.any() and space.nvec.sum() <= np.iinfo(space.nvec.dtype).max
+    return isinstance(space, spaces.Discrete) and bool(space.start == 0)
+
+
 def first_difference(root: str, expected: spaces.Space, given: spaces.Space) -> str | None:
     """Say where two spaces part, or return None if they are equal."""
     for (path, ours), (_, theirs) in zip(walk(expected), walk(given), strict=True):
@@ -138,7 +143,7 @@ def first_difference(root: str, expected: spaces.Space, given: spaces.Space) -> 
     return None
 
 
-def _outline(space: spaces.Space) -> Any:
+def _outline(space: spaces.Space) -> str | spaces.Space:
     if isinstance(space, spaces.Dict):
         return f"a Dict with the keys {[key for key, _ in children(space) or ()]}"
     return f"a Tuple of {len(space.spaces)}" if isinstance(space, spaces.Tuple) else space

@@ -1,15 +1,14 @@
-"""The one piece of code that holds values against their space: it repairs them, or says what is wrong."""
+"""Checking one value against one fixed-size space: it is repaired, or the error says what is wrong."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from itertools import repeat
+from collections.abc import Mapping
 from operator import contains
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_shapefix.spaces.tree import Leaf, Path, categories, children, leaves, path_name
+from sb3_shapefix.spaces.tree import categories
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _SHORT = 64
@@ -28,12 +27,12 @@ def all_within(array: np.ndarray, limit: float = FLOAT32_MAX) -> bool:
     return float(np.abs(array).max(initial=0)) <= limit
 
 
-def short_repr(value: Any) -> str:
+def short_repr(value: object) -> str:
     text = " ".join(repr(value).split())
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-def as_numbers(value: Any) -> np.ndarray | None:
+def as_numbers(value: object) -> np.ndarray | None:
     """A new array of the real numbers in ``value``, or None if it is anything else."""
     try:
         array = np.array(value)
@@ -44,7 +43,7 @@ def as_numbers(value: Any) -> np.ndarray | None:
     return array if array.dtype.kind in "biuf" else None
 
 
-def is_reset_pair(value: Any, space: spaces.Space) -> bool:
+def is_reset_pair(value: object, space: spaces.Space) -> bool:
     """Whether ``value`` is ``(observation, info)``. A Tuple observation that ends in a Dict is not."""
     if not (isinstance(value, tuple | list) and len(value) == 2):
         return False
@@ -63,22 +62,27 @@ def _only_reshaped(given: tuple[int, ...], declared: tuple[int, ...]) -> bool:
     return long_given == long_declared or (flat and math.prod(given) == math.prod(declared))
 
 
-class LeafReader:
-    """Turns what came for one leaf into a new array of the leaf's shape and dtype."""
+class Source(NamedTuple):
+    """What an error calls a value and its space, and how its remedy addresses whoever gave the value."""
 
-    def __init__(self, leaf: Leaf, verb: str, allow_float_values: bool, image: bool, stacked: bool) -> None:
-        space = leaf.space
-        self.name = path_name("observation", leaf.path)
+    name: str
+    declared: str
+    verb: str
+
+
+class LeafReader:
+    """Turns what came for one leaf into a new array of the leaf's shape and dtype. See ``Reader`` for the options."""
+
+    def __init__(self, space: Any, source: Source, allow_float_values: bool, image: bool, stacked: bool) -> None:
+        self.name, self._declared, self._verb = source
         self.shape: tuple[int, ...] = space.shape
-        self.repairs: set[tuple[str, Any]] = set()
-        self._declared = path_name("observation_space", leaf.path)
-        self._verb, self._image, self._dtype = verb, image, np.dtype(space.dtype.type)
-        self._stacked = stacked
+        self.repairs: set[tuple[str, object]] = set()
+        self._image, self._stacked, self._dtype = image, stacked, np.dtype(space.dtype.type)
         self._allow_float_values = allow_float_values and isinstance(space, spaces.Box) and not image
         self._floats = self._dtype.kind == "f"
         self._limit = min(float(np.finfo(self._dtype).max), FLOAT32_MAX) if self._floats else FLOAT32_MAX
-        self._usual = self._dtype  # or, for floats, the dtype that was last converted
-        self._short = self.shape if len(self.shape) == 1 and self.shape[0] <= _SHORT else None
+        self._last_dtype = self._dtype  # or, for floats, the one that was last converted
+        self._short_shape = self.shape if len(self.shape) == 1 and self.shape[0] <= _SHORT else None
         self._range = self._allowed = self._choices = None
         if not isinstance(space, spaces.Box):
             start, count = categories(space)
@@ -89,14 +93,15 @@ class LeafReader:
 
     def read(self, value: Any, batch_shape: tuple[int, ...] = ()) -> Any:
         """:param batch_shape: The batch axes in front of the leaf's own"""
-        if type(value) is np.ndarray and value.dtype is self._usual and value.shape == self._short and not batch_shape:
+        is_array = type(value) is np.ndarray
+        if is_array and value.dtype is self._last_dtype and value.shape == self._short_shape and not batch_shape:
             # Most observations are short vectors that fit, and plain Python checks those quickest.
             if self._allowed is None:
                 if math.hypot(*value.tolist()) <= self._limit:
                     return value.astype(self._dtype)
             elif all(map(contains, self._allowed, value.tolist())):
                 return value.copy()
-        if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        if is_array and value.dtype.kind in "biuf":
             array = value.copy("K")
         elif self._choices and not batch_shape and isinstance(value, _INTEGER) and int(value) in self._choices:
             return self._dtype.type(value)
@@ -109,11 +114,11 @@ class LeafReader:
         self._require_finite(array)
         if array.dtype is not self._dtype and array.dtype != self._dtype:
             self.repairs.add(("converted from", array.dtype))
-            self._usual = array.dtype
+            self._last_dtype = array.dtype
             return array.astype(self._dtype)
         return array
 
-    def numbers(self, value: Any) -> np.ndarray:
+    def numbers(self, value: object) -> np.ndarray:
         array = as_numbers(value)
         if array is None:
             raise InvalidValue(
@@ -145,21 +150,15 @@ class LeafReader:
             return np.moveaxis(array, -1, -3)
         if not self._reshapes(given):
             size = math.prod(self.shape)
-            fix = (
-                "Put its axes in that order"
-                if math.prod(given) == size
-                else f"{self._verb} {size} value{'s' * (size != 1)}"
-            )
-            fix = (
-                "Give the env the VecFrameStack it was trained with, if any"
-                if self._stacked
-                else f"{fix}, or declare shape={given}"
-            )
+            resize = f"{self._verb} {size} value{'s' * (size != 1)}"
+            fix = f"{'Put its axes in that order' if math.prod(given) == size else resize}, or declare shape={given}"
+            if self._stacked:
+                fix = "Give the env the VecFrameStack it was trained with, if any"
             raise InvalidValue(f"{self.name} with shape {given}, but {self._declared} has shape {self.shape}. {fix}.")
         self.repairs.add(("reshaped from", given))
         return array.reshape(batch_shape + self.shape)
 
-    def _as_integers(self, array: np.ndarray) -> Any:
+    def _as_integers(self, array: np.ndarray) -> np.ndarray:
         if array.dtype.kind == "f":
             self._require_finite(array)
             if self._allow_float_values:
@@ -169,13 +168,15 @@ class LeafReader:
             outside = (array < first) | (array > last)
             if outside.any():
                 low, high = (np.broadcast_to(end, array.shape)[outside][0] for end in self._range)
-                raise self._at(array, outside, f"allows {low} to {high}. {self._verb} one of those, or widen the space")
+                raise self._error_at(
+                    array, outside, f"allows {low} to {high}. {self._verb} one of those, or widen the space"
+                )
         if array.dtype != self._dtype:
             with np.errstate(invalid="ignore"):
                 cast = array.astype(self._dtype)
             if (cast != array).any():
                 remedy = f"{self._verb} whole numbers in its range, or declare a Box with dtype=np.float32"
-                raise self._at(array, cast != array, f"has dtype {self._dtype}, which cannot hold that. {remedy}")
+                raise self._error_at(array, cast != array, f"has dtype {self._dtype}, which cannot hold that. {remedy}")
             self.repairs.add(("converted from", array.dtype))
             array = cast
         return array[()] if self._choices else array
@@ -184,103 +185,10 @@ class LeafReader:
         if not all_within(array, self._limit):
             bad = ~(np.abs(array.astype(np.float64)) <= self._limit)
             remedy = "Look for a division by zero, an overflow or missing data where that value is made"
-            raise self._at(array, bad, f"holds finite numbers up to {self._limit:.3g}. {remedy}")
+            raise self._error_at(array, bad, f"holds finite numbers up to {self._limit:.3g}. {remedy}")
 
-    def _at(self, array: np.ndarray, bad: np.ndarray, rule: str) -> InvalidValue:
+    def _error_at(self, array: np.ndarray, bad: np.ndarray, rule: str) -> InvalidValue:
         index = tuple(np.argwhere(bad)[0].tolist())
         value = str(array[index]).replace("nan", "NaN")
         where = f" at index {list(index)}" if index else ""
         return InvalidValue(f"{self.name} with {value}{where}, but {self._declared} {rule}.")
-
-
-class Reader:
-    """
-    Reads observations of ``space`` into one new array per leaf, or raises :class:`InvalidValue`.
-
-    :param verb: How a remedy addresses the source, ``Return`` or ``Pass``
-    :param allow_float_values: Let integer Boxes hold floats, as they do above a VecNormalize
-    :param stacked: Whether ``space`` may be a frame stack. A batch of single frames can then look like one stack in
-        another shape, so only flat values are reshaped
-    :param is_image: Picks the channel-first leaves that may also come channel-last
-    """
-
-    def __init__(
-        self,
-        space: spaces.Space,
-        verb: str = "Return",
-        allow_float_values: bool = False,
-        stacked: bool = False,
-        is_image: Callable[[Any], bool] = lambda space: False,
-    ) -> None:
-        self.leaves = [
-            LeafReader(leaf, verb, allow_float_values, is_image(leaf.space), stacked) for leaf in leaves(space)
-        ]
-        self._verb = verb
-        self._plan = self._outline(space, ())
-
-    def _outline(self, space: spaces.Space, path: Path) -> Any:
-        parts = children(space)
-        if parts is None:
-            return None
-        return isinstance(space, spaces.Dict), path, {key: self._outline(part, (*path, key)) for key, part in parts}
-
-    def read(self, value: Any, batch_shape: tuple[int, ...] = ()) -> list[Any]:
-        """:param batch_shape: ``(n,)`` for a batch of n"""
-        if self._plan is None:
-            return [self.leaves[0].read(value, batch_shape)]
-        return [*map(LeafReader.read, self.leaves, self._split(value, self._plan, []), repeat(batch_shape))]
-
-    def split(self, value: Any) -> Iterable[tuple[LeafReader, Any]]:
-        """Pair each leaf's reader with its part of ``value``, which is still unchecked."""
-        return zip(self.leaves, [value] if self._plan is None else self._split(value, self._plan, []), strict=True)
-
-    def read_one_or_batch(self, value: Any) -> tuple[list[Any], tuple[int, ...]]:
-        """Also return the batch axes: ``()`` for one observation, ``(n,)`` for n."""
-        if self._plan is None and type(value) is np.ndarray and value.shape == self.leaves[0].shape:
-            return [self.leaves[0].read(value)], ()
-        pairs = [(leaf, part if type(part) is np.ndarray else leaf.numbers(part)) for leaf, part in self.split(value)]
-        batch_shape = self._batch_axes(pairs)
-        return [leaf.read(array, batch_shape) for leaf, array in pairs], batch_shape
-
-    @staticmethod
-    def _batch_axes(pairs: list[tuple[LeafReader, np.ndarray]]) -> tuple[int, ...]:
-        # A leaf that has its exact shape decides. Only then do shapes that need a repair get a say.
-        batch_shape = None
-        for leaf, array in pairs:
-            if array.shape == leaf.shape:
-                return ()
-            if batch_shape is None and array.shape[1:] == leaf.shape:
-                batch_shape = array.shape[:1]
-        if batch_shape is not None:
-            return batch_shape
-        leaf, array = pairs[0]
-        rows_fit = array.ndim > 1 and leaf.fits(array.shape[1:])
-        return array.shape[:1] if rows_fit and (array.ndim > len(leaf.shape) or not leaf.fits(array.shape)) else ()
-
-    def _split(self, value: Any, plan: Any, found: list[Any]) -> list[Any]:
-        named, path, parts = plan
-        if named:
-            fits = (type(value) is dict or isinstance(value, Mapping)) and parts.keys() <= value.keys()
-        else:
-            sized = isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim > 0)
-            fits = sized and len(value) == len(parts)
-        if not fits:
-            raise self._wrong_branch(value, named, path, list(parts))
-        for key, part in parts.items():
-            if part is None:
-                found.append(value[key])
-            else:
-                self._split(value[key], part, found)
-        return found
-
-    def _wrong_branch(self, value: Any, named: bool, path: Path, keys: list[Any]) -> InvalidValue:
-        name, declared = path_name("observation", path), path_name("observation_space", path)
-        if named and isinstance(value, Mapping):
-            missing = next(key for key in keys if key not in value)
-            return InvalidValue(
-                f"{name} with the keys {short_repr(list(value))}, so {name}[{missing!r}] is missing, but {declared} "
-                "declares it. Add that key, or take it out of the space."
-            )
-        wanted = f"dict with the keys {short_repr(keys)}" if named else f"tuple of {len(keys)} values"
-        kind = "Dict" if named else "Tuple"
-        return InvalidValue(f"{short_repr(value)} as {name}, but {declared} is a {kind}. {self._verb} a {wanted}.")

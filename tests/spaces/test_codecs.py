@@ -12,8 +12,9 @@ from sb3_shapefix.repros.toys import box
 from sb3_shapefix.spaces.actions import ActionCodec, ActionKind, MixedBox, why_unsupported
 from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.observations import ObservationCodec
+from sb3_shapefix.spaces.reader import Reader
 from sb3_shapefix.spaces.tree import leaves, pick
-from sb3_shapefix.spaces.values import InvalidValue, Reader
+from sb3_shapefix.spaces.values import InvalidValue
 
 any_tree = trees(boxes() | discretes)
 seeds = st.integers(0, 999)
@@ -170,3 +171,35 @@ def test_a_transposed_batch_of_masks():
 def test_integer_keys_sort_as_numbers():
     space = spaces.Dict([(key, spaces.Discrete(2)) for key in (10, "a", 2)])
     assert [leaf.path for leaf in leaves(space)] == [(2,), (10,), ("a",)]
+
+
+@pytest.mark.parametrize("kind", ActionKind)
+@given(space=any_tree, seed=seeds)
+def test_encoding_an_action_is_the_inverse_of_decoding(kind, space, seed):
+    assume(why_unsupported(space, kind) is None)
+    codec, actions = ActionCodec(space, kind, "X"), [sample(space, seed + row) for row in range(4)]
+    encoded, batch_shape = codec.encode(actions)
+    assert batch_shape == (4,) and all(codec.space.contains(row) for row in encoded)
+    np.testing.assert_array_equal(codec.encode(actions[0])[0], encoded[0], strict=True)
+    for decoded, action in zip(codec.decode(encoded, 4), actions, strict=True):
+        for path, _ in leaves(space):
+            np.testing.assert_allclose(np.float64(pick(decoded, path)), pick(action, path), atol=1e-5)
+
+
+def test_an_action_outside_its_space_is_not_encoded():
+    codec = ActionCodec(spaces.Dict(gear=spaces.Discrete(3, start=5)), ActionKind.ANY, "PPO")
+    with pytest.raises(InvalidValue, match=r"action\['gear'\] with 0, but action_space\['gear'\] allows 5 to 7"):
+        codec.encode({"gear": 0})
+
+
+MIXED = spaces.Tuple([spaces.Discrete(2), box(1), spaces.Dict(a=box(2), b=spaces.Discrete(3))])
+
+
+@pytest.mark.parametrize("mask", [FLAT, ([1, 0], {"b": [1, 0, 1]}), ([1, 0], None, {"a": None, "b": [1, 0, 1]})])
+def test_a_mask_covers_the_discrete_parts_of_a_mixed_action(mask):
+    assert ActionCodec(MIXED, ActionKind.CHOICES, "MaskablePPO").masks.read(mask).tolist() == [FLAT]
+
+
+def test_a_box_has_no_mask():
+    with pytest.raises(InvalidValue, match=r"flags for action_space\[2\]\['a'\], which is continuous"):
+        MaskReader(MIXED).read(([1, 0], {"a": [1, 0], "b": [1, 0, 1]}))

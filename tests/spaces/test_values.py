@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sb3_shapefix.repros.toys import box
+from sb3_shapefix.spaces.reader import Reader
 from sb3_shapefix.spaces.tree import leaves, path_name, pick
-from sb3_shapefix.spaces.values import InvalidValue, Reader, is_reset_pair
+from sb3_shapefix.spaces.values import InvalidValue, is_reset_pair
 
 
 def spoil(value, number):
