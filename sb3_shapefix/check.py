@@ -1,14 +1,14 @@
 """``check_env``: try an env out, and report what this package makes of it."""
 
 import copy
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from sb3_shapefix.envs.adapt import adapt, single_env
+from sb3_shapefix.envs.adapt import VecEnvMember, single_env
+from sb3_shapefix.envs.api import find_attribute
 from sb3_shapefix.envs.checked import CheckedEnv
 from sb3_shapefix.errors import EnvContractError, InputError, ShapefixError
 from sb3_shapefix.her.describe import describe_relabelling, is_goal_env
@@ -21,21 +21,14 @@ from sb3_shapefix.spaces.values import InvalidValue
 _MAX_EPISODE_STEPS = 500
 
 
-def _method(env: gym.Env, name: str) -> Any:
-    try:
-        return env.get_wrapper_attr(name)
-    except AttributeError:
-        return None
-
-
-class _Trial:
+class _RandomEpisodes:
     """Random episodes. Unlike training, they go on after a fault, in order to find the others."""
 
     def __init__(self, env: gym.Env) -> None:
-        self._env = CheckedEnv(env, read=lambda observation: observation)
+        self._env = CheckedEnv(env)
         self._reader = Reader(env.observation_space)
         self._leaves = leaves(env.observation_space)
-        self._faults: dict[Any, str] = {}  # the first of each place
+        self._faults: dict[object, str] = {}  # the first of each place
         self._outside: set[str] = set()
         self._steps = self._ends = 0
 
@@ -50,7 +43,7 @@ class _Trial:
             try:
                 self._read("reset()", self._env.reset(seed=seed + episode)[0])
                 for _ in range(_MAX_EPISODE_STEPS):
-                    observation, _, terminated, truncated, _ = self._env.step(self._allowed(actions))
+                    observation, _, terminated, truncated, _ = self._env.step(self._allowed_action(actions))
                     self._read("step()", observation)
                     self._steps += 1
                     if terminated or truncated:
@@ -63,7 +56,7 @@ class _Trial:
             except Exception as error:
                 self._faults.setdefault(type(error), f"The env raised {type(error).__name__}: {error}")
 
-    def _read(self, call: str, observation: Any) -> None:
+    def _read(self, call: str, observation: object) -> None:
         try:
             parts = list(self._reader.split(observation))
         except InvalidValue as invalid:
@@ -78,9 +71,9 @@ class _Trial:
             if isinstance(space, spaces.Box) and np.any((value < space.low) | (value > space.high)):
                 self._outside.add(reader.name)
 
-    def _allowed(self, space: spaces.Space) -> Any:
+    def _allowed_action(self, space: spaces.Space) -> object:
         """A random action, and one that the env's mask allows if it has one."""
-        method = _method(self._env, "action_masks")
+        method = find_attribute(self._env, "action_masks")
         if method is None or why_unsupported(space, ActionKind.CHOICES):
             return space.sample()
         codec = ActionCodec(space, ActionKind.CHOICES, "MaskablePPO")
@@ -132,7 +125,7 @@ def _advice(env: gym.Env) -> Iterator[str]:
                 yield f"{path_name('observation', path)} is not scaled as an image: that takes uint8 from 0 to 255."
 
 
-def _show(title: str, lines: Any) -> None:
+def _show(title: str, lines: Iterable[str]) -> None:
     print(title, *(f"  {line}" for line in list(lines) or ["none"]), sep="\n")
 
 
@@ -163,15 +156,15 @@ def check_env(
     if not faults:
         _show("What the network sees", _network_view(env))
         _show("Algorithms that fit", [algorithms_for(env.action_space)])
-        trial = _Trial(env)
+        trial = _RandomEpisodes(env)
         trial.run(episodes, seed, render=not skip_render_check)
         faults = trial.faults
         _show("Trial", [trial.summary()])
         if warn:
             _show("Advice", _advice(env))
             _show("Repairs", trial.repairs())
-    if not faults and is_goal_env(adapted := adapt(env)):
-        if _method(env, "compute_reward"):
+    if not faults and is_goal_env(adapted := VecEnvMember(env)):
+        if find_attribute(env, "compute_reward"):
             lines, faults = describe_relabelling(adapted, seed)
         else:  # no fault: it trains without hindsight, or with a function of the user's
             lines = ["needs a compute_reward method, or replay_buffer_kwargs=dict(compute_reward=...)"]

@@ -8,11 +8,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.env_util import unwrap_wrapper
-from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
 from sb3_shapefix.envs.checked import CheckedEnv
+from sb3_shapefix.envs.remote import EnvDelegate
 from sb3_shapefix.errors import SpaceMismatchError, UnsupportedSpaceError
 from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.observations import ObservationCodec
@@ -20,7 +20,7 @@ from sb3_shapefix.spaces.tree import leaves
 from sb3_shapefix.spaces.values import InvalidValue
 
 
-def single_env(env: Any) -> gym.Env:
+def single_env(env: object) -> gym.Env:
     """Return ``env`` as a Gymnasium env, or say why it is none."""
     if isinstance(getattr(env, "unwrapped", env), gym.vector.VectorEnv):
         raise UnsupportedSpaceError(
@@ -47,51 +47,40 @@ class AdaptEnv(CheckedEnv):
     def __init__(self, env: gym.Env) -> None:
         env = single_env(env)
         # What is set after the base's __init__ goes to the env below.
-        codec = ObservationCodec(env.observation_space)
+        codec, inner = ObservationCodec(env.observation_space), unwrap_wrapper(env, AdaptEnv)
         discrete = not any(isinstance(leaf.space, spaces.Box) for leaf in leaves(env.action_space, "action_space"))
         self._mask_reader = MaskReader(env.action_space) if discrete else None
-        inner = unwrap_wrapper(env, AdaptEnv)
-        self.native_observation_space: spaces.Space = (
-            inner.native_observation_space if isinstance(inner, AdaptEnv) else env.observation_space
-        )
+        self.native_observation_space: spaces.Space = getattr(inner, "native_observation_space", env.observation_space)
         super().__init__(env, codec.reader())
         vars(self)["_observation_space"] = codec.space
 
-    def run_with_env(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Call ``function(self, *args)``. Through ``env_method``, that runs where the env lives."""
-        return function(self, *args)
-
     @property
-    def action_masks(self) -> Callable[..., Any]:
+    def action_masks(self) -> Callable[[], np.ndarray]:
         """The env's ``action_masks``, made flat. A property, so that it exists only if the env has one."""
         method = self.env.get_wrapper_attr("action_masks")
         return partial(self._flat_mask, self._mask_reader, method) if self._mask_reader and callable(method) else method
 
-    def _flat_mask(self, reader: MaskReader, method: Callable[[], Any]) -> Any:
+    def _flat_mask(self, reader: MaskReader, method: Callable[[], object]) -> np.ndarray:
         try:
             return reader.read(method())[0]
         except InvalidValue as invalid:
             raise self.contract_error("action_masks()", invalid) from None
 
 
-class _Unseen(AdaptEnv):
-    """The one that a VecEnv adds. ``get_attr`` and ``env_method`` reach the caller's env as if it were not there."""
+class VecEnvMember(AdaptEnv):
+    """The AdaptEnv that a VecEnv adds. ``get_attr`` and ``env_method`` reach the caller's env through it."""
 
     def get_wrapper_attr(self, name: str) -> Any:
-        if name in ("action_masks", "native_observation_space", "run_with_env"):
-            return getattr(self, name)
-        return self.env.get_wrapper_attr(name)
-
-
-def adapt(env: gym.Env) -> gym.Env:
-    """Wrap ``env`` in :class:`AdaptEnv`, unless that would only repeat the checks of one that it has."""
-    return env if isinstance(env.env if isinstance(env, Monitor) else env, AdaptEnv) else _Unseen(env)
+        if name == EnvDelegate.ATTRIBUTE:
+            return EnvDelegate(self)
+        own = name in ("action_masks", "native_observation_space")
+        return getattr(self, name) if own else self.env.get_wrapper_attr(name)
 
 
 def require_alike(envs: Sequence[tuple[spaces.Space, spaces.Space]]) -> None:
     """A VecEnv goes by its first env's observation and action space. Bounds may differ, but not shapes or offsets."""
 
-    def outline(space: spaces.Space) -> list[Any]:
+    def outline(space: spaces.Space) -> list[tuple]:
         return [
             (path, part.shape, np.ravel(getattr(part, "start", 0)).any() and str(part.start))
             for path, part in leaves(space)

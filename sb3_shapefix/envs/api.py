@@ -1,21 +1,36 @@
 """The calling convention of an env: what ``reset`` and ``step`` take, and how many values they return."""
 
 import inspect
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeAlias, TypeVar
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_shapefix.spaces.scalars import read_flag, read_reward
 from sb3_shapefix.spaces.values import InvalidValue, is_reset_pair, short_repr
+from sb3_shapefix.type_aliases import Info
+
+StepResult: TypeAlias = tuple[object, float, bool, bool, Info]
+Layer = TypeVar("Layer", gym.Env, VecEnv)
 
 STEP_RESULT = "(observation, reward, terminated, truncated, info)"
 
 
-def _resetter(env: gym.Env) -> gym.Env:
-    """The first layer whose ``reset`` does more than call the next one with both keywords."""
-    while isinstance(env, gym.Wrapper) and getattr(env.reset, "__func__", None) is gym.Wrapper.reset:
-        env = env.env
-    return env
+def layers(env: Layer) -> Iterator[Layer]:
+    """A gym env's or a VecEnv's wrappers, outermost first, and then what they wrap."""
+    yield env
+    if isinstance(env, gym.Wrapper | VecEnvWrapper):
+        yield from layers(getattr(env, "env" if isinstance(env, gym.Env) else "venv"))
+
+
+def find_attribute(env: gym.Env, name: str) -> Any:
+    """The attribute of the outermost layer that has it, or None."""
+    try:
+        return env.get_wrapper_attr(name)
+    except AttributeError:
+        return None
 
 
 class GymnasiumApi(gym.Wrapper):
@@ -29,7 +44,7 @@ class GymnasiumApi(gym.Wrapper):
 
     def __init__(self, env: gym.Env, float_rewards: bool = False) -> None:
         super().__init__(env)
-        parameters = inspect.signature(_resetter(env).reset).parameters
+        parameters = inspect.signature(self._resetting_layer().reset).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         self._unknown_keywords = set() if takes_any else {"seed", "options"} - parameters.keys()
         self._float_rewards = float_rewards
@@ -43,14 +58,14 @@ class GymnasiumApi(gym.Wrapper):
             raise AttributeError(name)
         return getattr(self.env, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if "_forwarding" in vars(self) and name != "env":
             setattr(self.env, name, value)
         else:
             super().__setattr__(name, value)
 
     @property
-    def spec(self) -> Any:  # type: ignore[override]
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
         return self.env.spec
 
     @property
@@ -58,32 +73,36 @@ class GymnasiumApi(gym.Wrapper):
         """Whether the env has so far needed this wrapper, or may at any step."""
         return bool(self._float_rewards or self._unknown_keywords or self.api_repairs)
 
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        result: Any = self._old_reset(kwargs) if self._unknown_keywords else self.env.reset(**kwargs)
+    def _resetting_layer(self) -> gym.Env:
+        """The first layer whose ``reset`` does more than call the next one with both keywords."""
+        return next(env for env in layers(self.env) if getattr(env.reset, "__func__", None) is not gym.Wrapper.reset)
+
+    def reset(self, **kwargs: Any) -> tuple[object, Info]:
+        result = self._old_reset(**kwargs) if self._unknown_keywords else self.env.reset(**kwargs)
         if is_reset_pair(result, self.env.observation_space):
             return result[0], result[1] or {}
         self.api_repairs.add("reset() returns no info: an empty one is added")
         return result, {}
 
-    def _old_reset(self, kwargs: dict[str, Any]) -> Any:
-        if "seed" in self._unknown_keywords and kwargs.get("seed") is not None:
-            gym.Env.reset(self.unwrapped, seed=kwargs["seed"])
-            if callable(seed := getattr(self.unwrapped, "seed", None)):
-                seed(kwargs["seed"])
+    def _old_reset(self, **kwargs: Any) -> tuple:
+        if "seed" in self._unknown_keywords and (seed := kwargs.pop("seed", None)) is not None:
+            gym.Env.reset(self.unwrapped, seed=seed)
+            if callable(set_seed := getattr(self.unwrapped, "seed", None)):
+                set_seed(seed)
         # Options that were given are passed on, so that Python names them and they are not silently lost.
-        unused = {"seed"} if kwargs.get("options") else {"seed", "options"}
-        known = {name: value for name, value in kwargs.items() if name not in unused & self._unknown_keywords}
-        return _resetter(self.env).reset(**known)
+        if "options" in self._unknown_keywords and not kwargs.get("options"):
+            kwargs.pop("options", None)
+        return self._resetting_layer().reset(**kwargs)
 
-    def step(self, action: Any) -> Any:
-        result: Any = self.env.step(action)
+    def step(self, action: object) -> tuple:
+        result: tuple = self.env.step(action)
         if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
             result = self._five_values(result)
         if type(result[1]) is not float and self._float_rewards:
             return result[0], read_reward(result[1]), *result[2:]
         return result
 
-    def _five_values(self, result: Any) -> tuple[Any, ...]:
+    def _five_values(self, result: object) -> tuple:
         if not isinstance(result, tuple | list) or len(result) not in (4, 5):
             raise InvalidValue(f"{short_repr(result)}, but five values are needed. Return {STEP_RESULT}.")
         *values, info = result

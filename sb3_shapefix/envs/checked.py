@@ -6,25 +6,26 @@ from typing import Any
 import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_shapefix.envs.api import STEP_RESULT, GymnasiumApi
+from sb3_shapefix.envs.api import STEP_RESULT, GymnasiumApi, StepResult
 from sb3_shapefix.errors import EnvContractError
 from sb3_shapefix.spaces.scalars import read_flag, read_reward
 from sb3_shapefix.spaces.values import FLOAT32_MAX, InvalidValue
+from sb3_shapefix.type_aliases import Info
 
 _LIBRARIES = ("gymnasium.", "stable_baselines3.", "sb3_contrib.")
 _UNPACKING_FOUR = "not enough values to unpack (expected 5, got 4)"
 
 
-def _is_stock(env: Any) -> bool:
+def _is_library_code(env: gym.Env) -> bool:
     """Whether the env's calling convention is a library's. A user's wrapper may be written for the old one."""
     return all(getattr(method, "__module__", "").startswith(_LIBRARIES) for method in (env.reset, env.step))
 
 
-def _shields(env: Any) -> Iterator[tuple[Any, gym.Env, GymnasiumApi]]:
-    """Each stock wrapper that would trip over a mistake before we see it, its env, and a stand-in for that."""
+def _translators(env: gym.Env) -> Iterator[tuple[gym.Wrapper, gym.Env, GymnasiumApi]]:
+    """Each library wrapper that would trip over a mistake before we see it, its env, and a translator for that."""
     while isinstance(env, gym.Wrapper) and not isinstance(env.env, GymnasiumApi):
         monitor = isinstance(env, Monitor)
-        if _is_stock(env) and (monitor or not _is_stock(env.env)):
+        if _is_library_code(env) and (monitor or not _is_library_code(env.env)):
             yield env, env.env, GymnasiumApi(env.env, float_rewards=monitor)
         env = env.env
 
@@ -33,41 +34,41 @@ class CheckedEnv(GymnasiumApi):
     """
     Raises :class:`EnvContractError` for whatever cannot be repaired.
 
-    The stand-ins are in place only during its own ``reset`` and ``step``, so the caller's wrappers stay as they were.
+    Translators are in place only during its own ``reset`` and ``step``, so the caller's wrappers stay as they were.
 
     :param read: What each observation is passed through. It may raise :class:`InvalidValue`.
     """
 
-    def __init__(self, env: gym.Env, read: Callable[[Any], Any]) -> None:
+    def __init__(self, env: gym.Env, read: Callable[[object], object] = lambda observation: observation) -> None:
         self._read_observation = read
-        self._shields = list(_shields(env))
+        self._translators = list(_translators(env))
         self._steps = 0
         super().__init__(env)
 
     def all_api_repairs(self) -> set[str]:
-        return self.api_repairs.union(*(stand_in.api_repairs for _, _, stand_in in self._shields))
+        return self.api_repairs.union(*(translator.api_repairs for *_, translator in self._translators))
 
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    def reset(self, **kwargs: Any) -> tuple[object, Info]:
         vars(self)["_steps"] = 0
-        for wrapper, inner, stand_in in (shields := self._shields):
-            wrapper.env = stand_in if wrapper.env is inner else wrapper.env
+        for wrapper, inner, translator in (translators := self._translators):
+            wrapper.env = translator if wrapper.env is inner else wrapper.env
         try:
             observation, info = super().reset(**kwargs)
             return self._read_observation(observation), info
         except InvalidValue as invalid:
             raise self.contract_error("reset()", invalid) from None
         finally:
-            for wrapper, inner, stand_in in shields:
-                wrapper.env = inner if wrapper.env is stand_in else wrapper.env
+            for wrapper, inner, translator in translators:
+                wrapper.env = inner if wrapper.env is translator else wrapper.env
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> StepResult:
         # Written out flat, as each call of a helper would be a tenth of the whole cost.
         own = self.__dict__
         number = own["_steps"] = own["_steps"] + 1
-        for wrapper, inner, stand_in in (shields := own["_shields"]):
-            wrapper.env = stand_in if wrapper.env is inner else wrapper.env
+        for wrapper, inner, translator in (translators := own["_translators"]):
+            wrapper.env = translator if wrapper.env is inner else wrapper.env
         try:
-            result: Any = self.env.step(action)
+            result: tuple = self.env.step(action)
             if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
                 result = self._five_values(result)
             observation, reward, terminated, truncated, info = result
@@ -76,20 +77,20 @@ class CheckedEnv(GymnasiumApi):
             if terminated is not False or truncated is not False:
                 terminated, truncated = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
             if number == 1:
-                own["_shields"] = [shield for shield in shields if shield[2].needed]
+                own["_translators"] = [entry for entry in translators if entry[2].needed]
             return self._read_observation(observation), reward, terminated, truncated, info
         except InvalidValue as invalid:
-            raise self.contract_error("step()", invalid, f" This was step {number} of the episode.") from None
+            raise self.contract_error("step()", f"{invalid} This was step {number} of the episode.") from None
         except ValueError as error:
             if str(error) != _UNPACKING_FOUR or not isinstance(self.env, gym.Wrapper):
                 raise
-            four = InvalidValue(f"four values, but a wrapper needs five. Return {STEP_RESULT}.")
+            four = f"four values, but a wrapper needs five. Return {STEP_RESULT}."
             raise self.contract_error("step()", four) from error
         finally:
-            for wrapper, inner, stand_in in shields:
-                wrapper.env = inner if wrapper.env is stand_in else wrapper.env
+            for wrapper, inner, translator in translators:
+                wrapper.env = inner if wrapper.env is translator else wrapper.env
 
-    def contract_error(self, call: str, invalid: InvalidValue, when: str = "") -> EnvContractError:
+    def contract_error(self, call: str, problem: InvalidValue | str) -> EnvContractError:
         changed = self.env.observation_space is not self.unwrapped.observation_space
         through = ", through its wrappers," if changed else ""
-        return EnvContractError(f"{type(self.unwrapped).__name__}.{call}{through} returned {invalid}{when}")
+        return EnvContractError(f"{type(self.unwrapped).__name__}.{call}{through} returned {problem}")

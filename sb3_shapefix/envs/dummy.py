@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3_shapefix.envs.adapt import adapt, require_alike, single_env
+from sb3_shapefix.envs.adapt import VecEnvMember, require_alike, single_env
 
 _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
 
@@ -24,14 +23,14 @@ class DummyVecEnv(vec_env.DummyVecEnv):
 
     def __init__(self, env_fns: list[Callable[[], gym.Env]]) -> None:
         envs = [single_env(make()) for make in env_fns]
-        super().__init__([partial(adapt, env) for env in envs])
+        super().__init__([partial(VecEnvMember, env) for env in envs])
         require_alike([(env.observation_space, env.action_space) for env in self.envs])
         # `envs` holds what the caller made, as it does upstream.
         self._adapted, self._adapted_from, self.envs = self.envs, list(envs), envs
 
     def _adapted_envs(self) -> list[gym.Env]:
         if self._adapted_from != self.envs:  # the caller has replaced one
-            self._adapted, self._adapted_from = [adapt(env) for env in self.envs], list(self.envs)
+            self._adapted, self._adapted_from = [VecEnvMember(env) for env in self.envs], list(self.envs)
         return self._adapted
 
     def reset(self) -> VecEnvObs:
@@ -54,7 +53,7 @@ class DummyVecEnv(vec_env.DummyVecEnv):
         # The infos are copied once more, so that `buf_infos` keeps its values when a wrapper above edits them.
         return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), [*map(dict.copy, self.buf_infos)]
 
-    def _obs_from_buf(self) -> Any:
+    def _obs_from_buf(self) -> VecEnvObs:
         if None in self.buf_obs:
             return self.buf_obs[None].copy()  # type: ignore[index]
         return type(self.buf_obs)((key, batch.copy()) for key, batch in self.buf_obs.items())

@@ -1,89 +1,85 @@
-"""Run a function next to the first env of a VecEnv, in whichever process that is."""
+"""Running a function beside an env, in whichever process that env lives."""
 
 import gc
+import pickle
 import traceback
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
 
+import cloudpickle
 import gymnasium as gym
 from stable_baselines3.common import vec_env
 
-from sb3_shapefix.envs.api import GymnasiumApi
-from sb3_shapefix.envs.dummy import DummyVecEnv
-from sb3_shapefix.envs.subproc import SubprocVecEnv
-from sb3_shapefix.errors import HindsightError
+from sb3_shapefix.envs.api import layers
 
-Runner = Callable[..., Any]  # run(function, *args) returns function(env, *args)
-
-_ATTRIBUTE = "run_for_hindsight"
+#: ``run(function, *args)`` returns ``function(env, *args)``
+Runner: TypeAlias = Callable[..., Any]
+Reply = TypeVar("Reply")
 
 
-def layers(env: Any) -> Iterator[Any]:
-    """A gym env's or a VecEnv's wrappers, outermost first, and then what they wrap."""
-    yield env
-    kind, below = (gym.Wrapper, "env") if isinstance(env, gym.Env) else (vec_env.VecEnvWrapper, "venv")
-    while isinstance(env, kind):
-        env = getattr(env, below)
-        yield env
+class WorkerTraceback(Exception):
+    """Where in the worker process the error below was raised."""
 
 
-class _Resident:
-    """
-    Lives on an env in a worker of upstream's SubprocVecEnv, where ``set_attr`` puts it and ``env_method`` calls it.
+class Failure:
+    """A worker's reply in place of the one that an exception prevented."""
 
-    That worker dies of any exception and of any reply that cannot be pickled, the env included. So the work goes
-    to the env, and errors come back as values.
-    """
-
-    _env: gym.Env | None = None
-
-    def __reduce__(self) -> tuple[type, tuple]:
-        return _Resident, ()
-
-    def _find_env(self) -> gym.Env:
-        # No call of a VecEnv passes the env to anything, so look for the one that holds this object.
-        envs = [candidate for candidate in gc.get_objects() if issubclass(type(candidate), gym.Env)]
-        holder = next(env for env in envs if vars(env).get(_ATTRIBUTE) is self)
-        # Our own wrappers hand attributes down, so they may be above the holder.
-        while above := [env for env in envs if isinstance(env, GymnasiumApi) and env.env is holder]:
-            holder = above[0]
-        return holder
-
-    def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
+    def __init__(self, error: Exception) -> None:
+        self._trace = traceback.format_exc()
         try:
-            if self._env is None:
-                self._env = self._find_env()
+            self._error = cloudpickle.dumps(error)
+            pickle.loads(self._error)
+        except Exception:  # not every exception survives pickling, but its message must
+            self._error = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
+
+    @staticmethod
+    def check(reply: "Reply | Failure") -> Reply:
+        """Return ``reply``, or raise the exception that it stands for."""
+        if isinstance(reply, Failure):
+            raise pickle.loads(reply._error) from WorkerTraceback(f"\n{reply._trace}")
+        return reply
+
+
+class EnvDelegate:
+    """
+    An attribute of an env that runs functions on it, when ``env_method`` calls it.
+
+    Errors come back as values, since a worker of upstream's dies of any exception.
+    """
+
+    ATTRIBUTE = "run_with_env"
+
+    def __init__(self, env: gym.Env | None = None) -> None:
+        self._env = env
+
+    def __call__(self, function: Callable[..., Reply], *args: Any) -> Reply | Failure:
+        if self._env is None:  # it came by `set_attr`, which does not tell it where it is
+            envs = (candidate for candidate in gc.get_objects() if issubclass(type(candidate), gym.Env))
+            holders = [env for env in envs if any(vars(layer).get(self.ATTRIBUTE) is self for layer in layers(env))]
+            self._env = max(holders, key=lambda env: len([*layers(env)]))
+        try:
             return function(self._env, *args)
-        except Exception:
-            return HindsightError(f"Relabelling failed in the first env's process.\n{traceback.format_exc()}")
+        except Exception as error:
+            return Failure(error)
 
 
-class _Facade(gym.Env):
+class _RewardOnlyEnv(gym.Env):
     """Stands in for the envs of a VecEnv of another kind, of which only ``env_method`` is known."""
 
     def __init__(self, venv: vec_env.VecEnv) -> None:
         self.observation_space, self._venv = venv.observation_space, venv
 
-    def compute_reward(self, *args: Any) -> Any:
+    def compute_reward(self, *args: Any) -> object:
         return self._venv.env_method("compute_reward", *args, indices=[0])[0]
 
 
 def runner(venv: vec_env.VecEnv) -> Runner:
-    """The functions that the result takes must be picklable, as must their arguments and results."""
+    """Run functions beside the first env. They must be picklable, as must their arguments and results."""
     *_, base = layers(venv)
-    if isinstance(base, DummyVecEnv | SubprocVecEnv):
-        return lambda *call: base.env_method("run_with_env", *call, indices=[0])[0]
     if isinstance(base, vec_env.DummyVecEnv):
-        return lambda function, *args: function(base.envs[0], *args)
+        return lambda function, *args: function(base._get_target_envs(0)[0], *args)
     if not isinstance(base, vec_env.SubprocVecEnv):
-        facade = _Facade(venv=base)
-        return lambda function, *args: function(facade, *args)
-
-    def run(*call: Any) -> Any:
-        (result,) = base.env_method(_ATTRIBUTE, *call, indices=[0])
-        if isinstance(result, HindsightError):
-            raise result
-        return result
-
-    base.set_attr(_ATTRIBUTE, _Resident(), indices=[0])
-    return run
+        return lambda function, *args: function(_RewardOnlyEnv(base), *args)
+    if not base.has_attr(EnvDelegate.ATTRIBUTE):
+        base.set_attr(EnvDelegate.ATTRIBUTE, EnvDelegate())
+    return lambda *call: Failure.check(base.env_method(EnvDelegate.ATTRIBUTE, *call, indices=[0])[0])

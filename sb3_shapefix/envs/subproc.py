@@ -2,56 +2,36 @@
 
 import multiprocessing
 import pickle
-import traceback
 from collections.abc import Callable
 from functools import cache
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any
 
-import cloudpickle
 import gymnasium as gym
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from stable_baselines3.common.vec_env.subproc_vec_env import _worker
 
-from sb3_shapefix.envs.adapt import adapt, require_alike
+from sb3_shapefix.envs.adapt import VecEnvMember, require_alike
+from sb3_shapefix.envs.remote import Failure
 from sb3_shapefix.errors import InputError
-
-
-class WorkerTraceback(Exception):
-    """Where in the worker process the error below was raised."""
-
-
-class _Failure:
-    """A worker's reply in place of the one that an exception prevented."""
-
-    def __init__(self, error: Exception) -> None:
-        self._trace = traceback.format_exc()
-        try:
-            self._error = cloudpickle.dumps(error)
-            pickle.loads(self._error)
-        except Exception:  # not every exception survives pickling, but its message must
-            self._error = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
-
-    def throw(self) -> NoReturn:
-        raise pickle.loads(self._error) from WorkerTraceback(f"\n{self._trace}")
 
 
 def _serve(remote: Connection, parent_remote: Connection, env_fn: vec_env.CloudpickleWrapper) -> None:
     """Run upstream's worker loop. After an exception, report it and go on with the same env."""
-    make = cache(lambda: adapt(env_fn.var()))
+    make = cache(lambda: VecEnvMember(env_fn.var()))
     while True:
         try:
             return _worker(remote, parent_remote, vec_env.CloudpickleWrapper(make))
         except Exception as error:
-            failure = _Failure(error)
+            failure = Failure(error)
         if not make.cache_info().currsize:  # there is no env: answer the first request, and end
             remote.recv()
             return remote.send(failure)
         remote.send(failure)
 
 
-class _Line:
+class _WorkerPipe:
     """The caller's end of a pipe. It raises failures, and drops replies that an exception left unread."""
 
     def __init__(self, connection: Connection) -> None:
@@ -63,14 +43,14 @@ class _Line:
     def closed(self) -> bool:
         return self._connection.closed
 
-    def send(self, request: Any) -> None:
+    def send(self, request: tuple[str, object]) -> None:
         if self._unread:
             self._unread = False
             self._connection.recv_bytes()
         self._connection.send(request)
         self._unread = True
 
-    def recv(self) -> Any:
+    def recv(self) -> tuple:
         if not self._unread:
             raise InputError("SubprocVecEnv has no step to wait for. Call step_wait() right after step_async().")
         try:
@@ -78,10 +58,7 @@ class _Line:
         except (EOFError, ConnectionError):
             raise EOFError("A worker of SubprocVecEnv has exited or crashed. DummyVecEnv will show where.") from None
         self._unread = False
-        reply = pickle.loads(message)
-        if isinstance(reply, _Failure):
-            reply.throw()
-        return reply
+        return Failure.check(pickle.loads(message))
 
 
 class SubprocVecEnv(vec_env.SubprocVecEnv):
@@ -100,7 +77,7 @@ class SubprocVecEnv(vec_env.SubprocVecEnv):
         context: Any = multiprocessing.get_context(start_method or default)
         self.waiting = self.closed = False
         self.processes = []
-        lines = []
+        pipes = []
         for env_fn in env_fns:
             ours, theirs = context.Pipe()
             worker = context.Process(
@@ -109,14 +86,14 @@ class SubprocVecEnv(vec_env.SubprocVecEnv):
             worker.start()
             theirs.close()
             self.processes.append(worker)
-            lines.append(_Line(ours))
-        self.remotes = tuple(lines)
+            pipes.append(_WorkerPipe(ours))
+        self.remotes = tuple(pipes)
         try:
-            for line in lines:
-                line.send(("get_spaces", None))
-            replies = [line.recv() for line in lines]  # from all, as any of them may have failed to start
+            for pipe in pipes:
+                pipe.send(("get_spaces", None))
+            replies = [pipe.recv() for pipe in pipes]  # from all, as any of them may have failed to start
             require_alike(replies)
-            vec_env.VecEnv.__init__(self, len(lines), *replies[0])
+            vec_env.VecEnv.__init__(self, len(pipes), *replies[0])
         except BaseException:
             self._terminate()
             raise
@@ -127,7 +104,7 @@ class SubprocVecEnv(vec_env.SubprocVecEnv):
         return observations, rewards, dones, [*map(dict.copy, self.buf_infos)]
 
     def close(self) -> None:
-        self.waiting = False  # each line drops its own unread reply
+        self.waiting = False  # each pipe drops its own unread reply
         try:
             super().close()
         except (EOFError, ConnectionError):  # a worker has died

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, is_vecenv_wrapped, unwrap_vec_wrapper
+from stable_baselines3.common import vec_env
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from sb3_shapefix.envs.api import layers
 from sb3_shapefix.envs.dummy import DummyVecEnv
 from sb3_shapefix.envs.subproc import SubprocVecEnv
 from sb3_shapefix.errors import EnvContractError, UnsupportedSpaceError
@@ -16,6 +18,10 @@ from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.observations import ObservationCodec
 from sb3_shapefix.spaces.scalars import read_flags, read_rewards
 from sb3_shapefix.spaces.values import InvalidValue
+from sb3_shapefix.type_aliases import Info
+
+# What these return needs no check if what they were given has had one.
+_SAFE_WRAPPERS = (vec_env.VecNormalize, vec_env.VecFrameStack, vec_env.VecTransposeImage, vec_env.VecMonitor)
 
 
 class AdaptVecEnv(VecEnvWrapper):
@@ -23,7 +29,7 @@ class AdaptVecEnv(VecEnvWrapper):
 
     def __init__(self, venv: VecEnv) -> None:
         codec = ObservationCodec(venv.observation_space)
-        normalized = is_vecenv_wrapped(venv, VecNormalize)
+        normalized = vec_env.is_vecenv_wrapped(venv, vec_env.VecNormalize)
         if normalized and not codec.identity:
             raise UnsupportedSpaceError(
                 f"Observations from {venv.observation_space} must be encoded below VecNormalize, but this VecEnv "
@@ -34,7 +40,7 @@ class AdaptVecEnv(VecEnvWrapper):
         self._mask_reader: MaskReader | None = None
         self._steps = 0
 
-    def read_reset(self, observations: Any) -> VecEnvObs:
+    def read_reset(self, observations: object) -> VecEnvObs:
         try:
             return self._read(observations, (self.num_envs,))
         except InvalidValue as invalid:
@@ -44,12 +50,13 @@ class AdaptVecEnv(VecEnvWrapper):
         return self.read_reset(self.venv.reset())
 
     def step(self, actions: np.ndarray) -> VecEnvStepReturn:
-        return self._read_step(*self.venv.step(actions))
+        return self._read_step(self.venv.step(actions))
 
     def step_wait(self) -> VecEnvStepReturn:
-        return self._read_step(*self.venv.step_wait())
+        return self._read_step(self.venv.step_wait())
 
-    def _read_step(self, observations: Any, rewards: Any, dones: Any, infos: Any) -> VecEnvStepReturn:
+    def _read_step(self, step: VecEnvStepReturn) -> VecEnvStepReturn:
+        observations, rewards, dones, infos = step
         self._steps += 1
         count = self.num_envs
         try:
@@ -62,7 +69,7 @@ class AdaptVecEnv(VecEnvWrapper):
             raise EnvContractError(f"{source}.step() returned {invalid} This was its step {self._steps}.") from None
         return observations, rewards, dones, infos
 
-    def _read_terminal(self, info: dict[str, Any]) -> None:
+    def _read_terminal(self, info: Info) -> None:
         try:
             if info.get("terminal_observation") is not None:
                 info["terminal_observation"] = self._read(info["terminal_observation"])
@@ -71,7 +78,7 @@ class AdaptVecEnv(VecEnvWrapper):
             if info.get("TimeLimit.truncated") or self.observation_space is not self.venv.observation_space:
                 raise InvalidValue(f"in info['terminal_observation'] {invalid}") from None
 
-    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
         results = self.venv.env_method(method_name, *args, indices=indices, **kwargs)
         if method_name != "action_masks":
             return results
@@ -84,12 +91,13 @@ class AdaptVecEnv(VecEnvWrapper):
 
 def checked(venv: VecEnv) -> VecEnv:
     """``venv``, or a layer above it, such that all that comes out has been checked."""
-    return venv if isinstance(venv, DummyVecEnv | SubprocVecEnv | AdaptVecEnv) else AdaptVecEnv(venv)
+    source = next(layer for layer in layers(venv) if type(layer) not in _SAFE_WRAPPERS)
+    return venv if isinstance(source, DummyVecEnv | SubprocVecEnv | AdaptVecEnv) else AdaptVecEnv(venv)
 
 
 def native_observation_space(venv: VecEnv) -> spaces.Space | None:
     """The env's own observation space if it is encoded somewhere in or below ``venv``, else None."""
-    layer = unwrap_vec_wrapper(venv, AdaptVecEnv)
+    layer = vec_env.unwrap_vec_wrapper(venv, AdaptVecEnv)
     if layer is not None and layer.observation_space is not layer.venv.observation_space:
         return layer.venv.observation_space
     if not (isinstance(venv.observation_space, spaces.Dict) and venv.has_attr("native_observation_space")):
@@ -116,11 +124,15 @@ class RolloutView(VecEnvWrapper):
             raise AttributeError(name)
         return getattr(self.venv, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self.venv, name, value)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple:
         return RolloutView, (self.venv, self.action_codec)  # no VecEnvWrapper can be copied, so not the checking one
+
+    def read_reset(self, observations: VecEnvObs) -> VecEnvObs:
+        """Check what ``venv.reset()`` returned, if that has not been done."""
+        return observations if self.checked_env is self.venv else self.checked_env.read_reset(observations)
 
     def reset(self) -> VecEnvObs:
         return self.checked_env.reset()

@@ -2,7 +2,6 @@
 
 from decimal import Decimal
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ _NUMBER = (float, int, np.floating, np.integer)
 _FLAG = (bool, np.bool_)
 
 
-def _one_each(value: Any, name: str, wanted: str, count: int) -> np.ndarray:
+def _one_each(value: object, name: str, wanted: str, count: int) -> np.ndarray:
     if type(value) is np.ndarray and value.shape == (count,) and value.dtype.kind in "biuf":
         return value
     # A tuple is never taken for its content: it is a stray comma, or two results in one.
@@ -28,7 +27,7 @@ def _one_each(value: Any, name: str, wanted: str, count: int) -> np.ndarray:
     return array.reshape(count)
 
 
-def read_rewards(value: Any, count: int) -> np.ndarray:
+def read_rewards(value: object, count: int) -> np.ndarray:
     """One finite float for each of ``count`` envs."""
     array = _one_each(value, "reward", "one number", count)
     if not all_within(array):
@@ -40,7 +39,7 @@ def read_rewards(value: Any, count: int) -> np.ndarray:
     return array if array.dtype.kind == "f" else array.astype(np.float32)
 
 
-def read_flags(value: Any, name: str, count: int) -> np.ndarray:
+def read_flags(value: object, name: str, count: int) -> np.ndarray:
     """One bool for each of ``count`` envs."""
     array = _one_each(value, name, "True or False", count)
     if array.dtype.kind == "b":
@@ -52,11 +51,11 @@ def read_flags(value: Any, name: str, count: int) -> np.ndarray:
     return array.astype(bool)
 
 
-def read_reward(value: Any) -> float:
+def read_reward(value: object) -> float:
     if isinstance(value, _NUMBER) and abs(number := float(value)) <= FLOAT32_MAX:
         return number
     return float(read_rewards(value, 1)[0])
 
 
-def read_flag(value: Any, name: str) -> bool:
+def read_flag(value: object, name: str) -> bool:
     return bool(value if isinstance(value, _FLAG) else read_flags(value, name, 1)[0])
