@@ -15,7 +15,7 @@ from sb3_shapefix.her.describe import describe_relabelling, is_goal_env
 from sb3_shapefix.spaces.actions import ActionCodec, ActionKind, MixedBox, algorithms_for, why_unsupported
 from sb3_shapefix.spaces.observations import ObservationCodec
 from sb3_shapefix.spaces.reader import Reader
-from sb3_shapefix.spaces.tree import categories, children, leaves, path_name, walk
+from sb3_shapefix.spaces.tree import children, leaves, path_name, walk
 from sb3_shapefix.spaces.values import InvalidValue
 
 _MAX_EPISODE_STEPS = 500
@@ -28,64 +28,55 @@ class _RandomEpisodes:
         self._env = CheckedEnv(env)
         self._reader = Reader(env.observation_space)
         self._leaves = leaves(env.observation_space)
-        self._faults: dict[object, str] = {}  # the first of each place
+        self.faults: dict[object, str] = {}  # the first of each place
         self._outside: set[str] = set()
-        self._steps = self._ends = 0
-
-    @property
-    def faults(self) -> list[str]:
-        return list(self._faults.values())
+        self._codec = ActionCodec(env.action_space, ActionKind.ANY, "PPO")
+        self._actions = copy.deepcopy(self._codec.space)
+        self._masked = bool(self._env.mask_reader.choices) and find_attribute(env, "action_masks") is not None
+        self.steps = self.ends = 0
 
     def run(self, episodes: int, seed: int, render: bool) -> None:
-        actions = copy.deepcopy(self._env.action_space)
-        actions.seed(seed)
+        self._actions.seed(seed)
         for episode in range(episodes):
             try:
                 self._read("reset()", self._env.reset(seed=seed + episode)[0])
                 for _ in range(_MAX_EPISODE_STEPS):
-                    observation, _, terminated, truncated, _ = self._env.step(self._allowed_action(actions))
+                    observation, _, terminated, truncated, _ = self._env.step(self._random_action())
                     self._read("step()", observation)
-                    self._steps += 1
+                    self.steps += 1
                     if terminated or truncated:
-                        self._ends += 1
+                        self.ends += 1
                         break
                 if render:
                     self._env.render()
             except EnvContractError as error:
-                self._faults.setdefault(str(error).partition(" This was step")[0], str(error))
+                self.faults.setdefault(str(error).partition(" This was step")[0], str(error))
             except Exception as error:
-                self._faults.setdefault(type(error), f"The env raised {type(error).__name__}: {error}")
+                self.faults.setdefault(type(error), f"The env raised {type(error).__name__}: {error}")
 
     def _read(self, call: str, observation: object) -> None:
         try:
             parts = list(self._reader.split(observation))
         except InvalidValue as invalid:
-            self._faults.setdefault(call, str(self._env.contract_error(call, invalid)))
+            self.faults.setdefault(call, str(self._env.contract_error(call, invalid)))
             return
         for (reader, part), (_, space) in zip(parts, self._leaves, strict=True):
             try:
                 value = reader.read(part)
             except InvalidValue as invalid:
-                self._faults.setdefault((call, reader.name), str(self._env.contract_error(call, invalid)))
+                self.faults.setdefault((call, reader.name), str(self._env.contract_error(call, invalid)))
                 continue
             if isinstance(space, spaces.Box) and np.any((value < space.low) | (value > space.high)):
                 self._outside.add(reader.name)
 
-    def _allowed_action(self, space: spaces.Space) -> object:
-        """A random action, and one that the env's mask allows if it has one."""
-        method = find_attribute(self._env, "action_masks")
-        if method is None or why_unsupported(space, ActionKind.CHOICES):
-            return space.sample()
-        codec = ActionCodec(space, ActionKind.CHOICES, "MaskablePPO")
-        try:
-            mask = codec.masks.read(method())[0]
-        except InvalidValue as invalid:
-            raise self._env.contract_error("action_masks()", invalid) from None
-        scores = np.split(mask + space.np_random.random(len(mask)), np.cumsum(categories(codec.space)[1])[:-1])
-        return codec.decode(np.array([[score.argmax() for score in scores]]), 1)[0]
-
-    def summary(self) -> str:
-        return f"{self._steps} steps, in which {self._ends} episodes ended"
+    def _random_action(self) -> object:
+        """One that the env's mask allows, if it has one."""
+        action = np.atleast_1d(self._actions.sample())
+        if self._masked:
+            mask, counts = self._env.read_action_mask(), self._env.mask_reader.counts
+            scores = np.split(mask + self._actions.np_random.random(len(mask)), np.cumsum(counts)[:-1])
+            action.flat[-len(counts) :] = [score.argmax() for score in scores]
+        return self._codec.decode(action, 1)[0]
 
     def repairs(self) -> list[str]:
         found = self._env.all_api_repairs()
@@ -158,8 +149,8 @@ def check_env(
         _show("Algorithms that fit", [algorithms_for(env.action_space)])
         trial = _RandomEpisodes(env)
         trial.run(episodes, seed, render=not skip_render_check)
-        faults = trial.faults
-        _show("Trial", [trial.summary()])
+        faults = list(trial.faults.values())
+        _show("Trial", [f"{trial.steps} steps, in which {trial.ends} episodes ended"])
         if warn:
             _show("Advice", _advice(env))
             _show("Repairs", trial.repairs())

@@ -1,7 +1,6 @@
 """The wrapper that checks everything an env returns, and encodes its observations."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -14,10 +13,8 @@ from stable_baselines3.common.vec_env.patch_gym import _patch_env
 from sb3_shapefix.envs.checked import CheckedEnv
 from sb3_shapefix.envs.remote import EnvDelegate
 from sb3_shapefix.errors import SpaceMismatchError, UnsupportedSpaceError
-from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.observations import ObservationCodec
 from sb3_shapefix.spaces.tree import leaves
-from sb3_shapefix.spaces.values import InvalidValue
 
 
 def single_env(env: object) -> gym.Env:
@@ -48,8 +45,6 @@ class AdaptEnv(CheckedEnv):
         env = single_env(env)
         # What is set after the base's __init__ goes to the env below.
         codec, inner = ObservationCodec(env.observation_space), unwrap_wrapper(env, AdaptEnv)
-        discrete = not any(isinstance(leaf.space, spaces.Box) for leaf in leaves(env.action_space, "action_space"))
-        self._mask_reader = MaskReader(env.action_space) if discrete else None
         self.native_observation_space: spaces.Space = getattr(inner, "native_observation_space", env.observation_space)
         super().__init__(env, codec.reader())
         vars(self)["_observation_space"] = codec.space
@@ -58,13 +53,7 @@ class AdaptEnv(CheckedEnv):
     def action_masks(self) -> Callable[[], np.ndarray]:
         """The env's ``action_masks``, made flat. A property, so that it exists only if the env has one."""
         method = self.env.get_wrapper_attr("action_masks")
-        return partial(self._flat_mask, self._mask_reader, method) if self._mask_reader and callable(method) else method
-
-    def _flat_mask(self, reader: MaskReader, method: Callable[[], object]) -> np.ndarray:
-        try:
-            return reader.read(method())[0]
-        except InvalidValue as invalid:
-            raise self.contract_error("action_masks()", invalid) from None
+        return self.read_action_mask if self.mask_reader.choices and callable(method) else method
 
 
 class VecEnvMember(AdaptEnv):

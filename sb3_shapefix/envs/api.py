@@ -21,8 +21,9 @@ STEP_RESULT = "(observation, reward, terminated, truncated, info)"
 def layers(env: Layer) -> Iterator[Layer]:
     """A gym env's or a VecEnv's wrappers, outermost first, and then what they wrap."""
     yield env
-    if isinstance(env, gym.Wrapper | VecEnvWrapper):
-        yield from layers(getattr(env, "env" if isinstance(env, gym.Env) else "venv"))
+    name = "env" if isinstance(env, gym.Env) else "venv"
+    if isinstance(env, gym.Wrapper | VecEnvWrapper) and hasattr(env, name):
+        yield from layers(getattr(env, name))
 
 
 def find_attribute(env: gym.Env, name: str) -> Any:

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_shapefix.envs.api import STEP_RESULT, GymnasiumApi, StepResult
 from sb3_shapefix.errors import EnvContractError
+from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.scalars import read_flag, read_reward
 from sb3_shapefix.spaces.values import FLOAT32_MAX, InvalidValue
 from sb3_shapefix.type_aliases import Info
@@ -43,6 +45,7 @@ class CheckedEnv(GymnasiumApi):
         self._read_observation = read
         self._translators = list(_translators(env))
         self._steps = 0
+        self.mask_reader = MaskReader(env.action_space)
         super().__init__(env)
 
     def all_api_repairs(self) -> set[str]:
@@ -89,6 +92,13 @@ class CheckedEnv(GymnasiumApi):
         finally:
             for wrapper, inner, translator in translators:
                 wrapper.env = inner if wrapper.env is translator else wrapper.env
+
+    def read_action_mask(self) -> np.ndarray:
+        """The env's ``action_masks``, checked and made flat."""
+        try:
+            return self.mask_reader.read(self.env.get_wrapper_attr("action_masks")())[0]
+        except InvalidValue as invalid:
+            raise self.contract_error("action_masks()", invalid) from None
 
     def contract_error(self, call: str, problem: InvalidValue | str) -> EnvContractError:
         changed = self.env.observation_space is not self.unwrapped.observation_space

@@ -15,7 +15,7 @@ from sb3_shapefix.envs.dummy import DummyVecEnv
 from sb3_shapefix.envs.subproc import SubprocVecEnv
 from sb3_shapefix.envs.vec_wrappers import AdaptVecEnv
 from sb3_shapefix.signatures import like
-from sb3_shapefix.spaces.observations import ObservationCodec
+from sb3_shapefix.spaces.observations import needs_encoding
 
 _OURS: dict[object, type] = {vec_env.DummyVecEnv: DummyVecEnv, vec_env.SubprocVecEnv: SubprocVecEnv}
 
@@ -27,7 +27,7 @@ def as_vec_env(env: GymEnv, monitor: bool = True) -> vec_env.VecEnv:
     :param monitor: Whether to record episode statistics, if ``env`` is no VecEnv and does not record them itself
     """
     if isinstance(env, vec_env.VecEnv):
-        return env if ObservationCodec(env.observation_space).identity else AdaptVecEnv(env)
+        return AdaptVecEnv(env) if needs_encoding(env.observation_space) else env
     single = single_env(env)
     return DummyVecEnv([lambda: Monitor(single) if monitor and not env_util.is_wrapped(single, Monitor) else single])
 

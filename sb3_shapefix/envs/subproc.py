@@ -37,11 +37,9 @@ class _WorkerPipe:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._unread = False
-        self.poll, self.close, self.fileno = connection.poll, connection.close, connection.fileno
 
-    @property
-    def closed(self) -> bool:
-        return self._connection.closed
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._connection, name)
 
     def send(self, request: tuple[str, object]) -> None:
         if self._unread:

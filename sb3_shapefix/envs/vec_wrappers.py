@@ -15,7 +15,7 @@ from sb3_shapefix.envs.subproc import SubprocVecEnv
 from sb3_shapefix.errors import EnvContractError, UnsupportedSpaceError
 from sb3_shapefix.spaces.actions import ActionCodec
 from sb3_shapefix.spaces.masks import MaskReader
-from sb3_shapefix.spaces.observations import ObservationCodec
+from sb3_shapefix.spaces.observations import ObservationCodec, needs_encoding
 from sb3_shapefix.spaces.scalars import read_flags, read_rewards
 from sb3_shapefix.spaces.values import InvalidValue
 from sb3_shapefix.type_aliases import Info
@@ -37,7 +37,7 @@ class AdaptVecEnv(VecEnvWrapper):
             )
         super().__init__(venv, observation_space=codec.space)
         self._read = codec.reader(allow_float_values=normalized)
-        self._mask_reader: MaskReader | None = None
+        self._mask_reader = MaskReader(venv.action_space)
         self._steps = 0
 
     def read_reset(self, observations: object) -> VecEnvObs:
@@ -80,11 +80,8 @@ class AdaptVecEnv(VecEnvWrapper):
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
         results = self.venv.env_method(method_name, *args, indices=indices, **kwargs)
-        if method_name != "action_masks":
-            return results
-        self._mask_reader = reader = self._mask_reader or MaskReader(self.action_space)
         try:
-            return [reader.read(mask)[0] for mask in results]
+            return [self._mask_reader.read(mask)[0] for mask in results] if method_name == "action_masks" else results
         except InvalidValue as invalid:
             raise EnvContractError(f"action_masks() returned {invalid}") from None
 
@@ -97,13 +94,13 @@ def checked(venv: VecEnv) -> VecEnv:
 
 def native_observation_space(venv: VecEnv) -> spaces.Space | None:
     """The env's own observation space if it is encoded somewhere in or below ``venv``, else None."""
-    layer = vec_env.unwrap_vec_wrapper(venv, AdaptVecEnv)
-    if layer is not None and layer.observation_space is not layer.venv.observation_space:
-        return layer.venv.observation_space
+    for layer in layers(venv):
+        if isinstance(layer, AdaptVecEnv) and needs_encoding(layer.venv.observation_space):
+            return layer.venv.observation_space
     if not (isinstance(venv.observation_space, spaces.Dict) and venv.has_attr("native_observation_space")):
         return None
     native = venv.get_attr("native_observation_space", 0)[0]
-    return native if isinstance(native, spaces.Space) and not ObservationCodec(native).identity else None
+    return native if isinstance(native, spaces.Space) and needs_encoding(native) else None
 
 
 class RolloutView(VecEnvWrapper):
