@@ -276,7 +276,7 @@ def test_vector_envs_and_open_ended_spaces():
     if hasattr(spaces, "OneOf"):
         open_ended.append(spaces.OneOf([box(1)]))
     for space in open_ended:
-        with pytest.raises(sf.UnsupportedSpaceError, match=r"observation_space\[1\] is a .*FilterObservation"):
+        with pytest.raises(sf.UnsupportedSpaceError, match=r"observation_space\[1\] is a .*ObservationWrapper"):
             small("PPO", Toy(spaces.Tuple([box(1), space])))
 
 
