@@ -17,7 +17,6 @@ from sb3_shapefix.signatures import like
 
 class ReplayMixin(BaseMixin, HindsightMixin, OffPolicyAlgorithm):
     def _setup_model(self) -> None:
-        self._adopt_view()
         encoded = self.native_observation_space is not self.observation_space
         flat_buffer = self.replay_buffer_class in (ReplayBuffer, NStepReplayBuffer)
         if encoded and (self.n_steps > 1 or self.optimize_memory_usage or flat_buffer):
