@@ -5,18 +5,14 @@ from typing import ClassVar, TypedDict
 
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.env_util import is_wrapped
-from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, is_vecenv_wrapped
 
 from sb3_shapefix.algorithms.normalized import stack_floats
-from sb3_shapefix.envs.adapt import single_env
-from sb3_shapefix.envs.dummy import DummyVecEnv
-from sb3_shapefix.envs.vec_wrappers import AdaptVecEnv, RolloutView, native_observation_space
+from sb3_shapefix.envs.make import as_vec_env
+from sb3_shapefix.envs.vec_wrappers import RolloutView, native_observation_space
 from sb3_shapefix.errors import SpaceMismatchError
 from sb3_shapefix.spaces.actions import ActionCodec, ActionKind
-from sb3_shapefix.spaces.observations import ObservationCodec
 from sb3_shapefix.spaces.tree import first_difference
 
 LAYOUT_VERSION = 1
@@ -68,16 +64,11 @@ class AdoptionMixin(BaseAlgorithm):
 
     @classmethod
     def _wrap_env(cls, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        if not isinstance(env, VecEnv):
-            single = single_env(env)
-            monitored = Monitor(single) if monitor_wrapper and not is_wrapped(single, Monitor) else single
-            if verbose >= 1:
-                print(f"Wrapping the env in a {'' if monitored is single else '`Monitor` and a '}DummyVecEnv.")
-            env = DummyVecEnv([lambda: monitored])
-        elif not ObservationCodec(env.observation_space).identity:
-            env = AdaptVecEnv(env)
-        stack_floats(env)
-        return super()._wrap_env(env, verbose)
+        venv = as_vec_env(env, monitor_wrapper)
+        if verbose >= 1 and venv is not env:
+            print(f"Wrapping the env in a {type(venv).__name__}.")
+        stack_floats(venv)
+        return super()._wrap_env(venv, verbose)
 
     @property
     def env(self) -> VecEnv | None:
@@ -100,9 +91,6 @@ class AdoptionMixin(BaseAlgorithm):
         # Upstream holds the env's action space against the policy's.
         super().set_env(env if self._action_codec.identity else RolloutView(env, self._action_codec), force_reset)
         self._note_wrappers()
-
-    def _adopt_view(self) -> None:
-        pass
 
     def _note_wrappers(self) -> None:
         if self.env is not None:

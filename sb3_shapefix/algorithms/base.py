@@ -78,9 +78,8 @@ class BaseMixin(CheckpointMixin):
         before = self._last_obs
         result = super()._setup_learn(*args, **kwargs)
         assert self.env is not None
-        source = self._view_of(self.env).checked_env
-        if self._last_obs is not before and source is not self.env:
-            self._last_obs = source.read_reset(self._last_obs)
+        if self._last_obs is not before:
+            self._last_obs = self._view_of(self.env).read_reset(self._last_obs)
         return result
 
     def _decode_for_custom_loop(self) -> None:

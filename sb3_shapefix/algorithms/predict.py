@@ -35,9 +35,6 @@ class PredictInput:
                 self._codec, self._native_reader, self._outer = codec, Reader(native, "Pass", fractions), native
                 self._encoded_only = self._keys - {leaf.path[0] for leaf in codec.leaves if leaf.path}
                 self._sees_encoding = codec.space == space  # it does unless images are transposed, or frames stacked
-        self._is_tuple = isinstance(self._outer, spaces.Tuple)
-        # What a list must hold to be a batch of structured observations.
-        self._row_types = (tuple, Mapping) if self._is_tuple else (Mapping,) * isinstance(self._outer, spaces.Dict)
 
     def read(self, observation: object) -> tuple[Observation, tuple[int, ...]]:
         """Return the observation, and its batch axes: ``()`` or ``(n,)``."""
@@ -49,12 +46,10 @@ class PredictInput:
                     observation = list(observation)
                 elif observation.shape == self._array_shape:  # the usual call
                     return np.asarray(self._reader.leaves[0].read(observation)), ()
-            if isinstance(observation, list) and observation and isinstance(observation[0], self._row_types):
-                rows = [self._reader.read(self.read(row)[0]) for row in observation]
-                return self._assemble([np.stack(column) for column in zip(*rows, strict=True)]), (len(rows),)
             if self._codec is not None and not self._is_encoded(observation):
                 values, batch_shape = self._native_reader.read_one_or_batch(observation)
-                if batch_shape and self._is_tuple and not isinstance(observation, tuple | Mapping):
+                first = observation[0] if isinstance(observation, list) and observation else observation
+                if batch_shape and isinstance(self._outer, spaces.Tuple) and not isinstance(first, tuple):
                     raise InvalidValue(
                         "a table whose rows could be envs or parts of the Tuple. Pass a tuple with one batched array "
                         "for each part, or a list of tuples."
@@ -68,9 +63,8 @@ class PredictInput:
         return self._assemble([*map(np.asarray, values)]), batch_shape
 
     def _is_encoded(self, observation: object) -> bool:
-        return isinstance(observation, dict) and (
-            observation.keys() == self._keys or not self._encoded_only.isdisjoint(observation)
-        )
+        first = observation[0] if isinstance(observation, list) and observation else observation
+        return isinstance(first, dict) and (first.keys() == self._keys or not self._encoded_only.isdisjoint(first))
 
     def _out_of_tuple(self, value: tuple[object, ...]) -> object:
         space = self._outer

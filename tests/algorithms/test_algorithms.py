@@ -172,10 +172,10 @@ def test_encoding_above_vec_normalize_is_refused():
 @pytest.mark.parametrize(
     ("name", "space", "message"),
     [
-        ("SAC", MIXED, r"only Box actions, but action_space\['bits'\].* one of PPO, RecurrentPPO, A2C, TRPO\.$"),
+        ("SAC", MIXED, r"only Box actions, but action_space\['bits'\].* one of PPO, .*MaskableRecurrentPPO\.$"),
         ("DQN", box(1), "only discrete actions.*TRPO, SAC, TD3, DDPG, TQC"),
-        ("MaskablePPO", MIXED, "only discrete actions"),
-        ("TD3", spaces.Discrete(2), "MaskablePPO, DQN, QRDQN"),
+        ("MaskablePPO", box(1), "masks discrete actions"),
+        ("TD3", spaces.Discrete(2), "MaskableRecurrentPPO, DQN, QRDQN"),
         ("TQC", box(1, high=np.inf), "finite lower and upper bound"),
         ("PPO", spaces.Dict(say=spaces.Text(3)), r"action_space\['say'\] is a Text"),
     ],
