@@ -6,21 +6,24 @@ from stable_baselines3 import HerReplayBuffer as UpstreamBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv, RolloutReturn
 
+from sb3_shapefix.algorithms.base import BaseMixin
+from sb3_shapefix.algorithms.files import PathOrFile
 from sb3_shapefix.errors import HindsightError
 from sb3_shapefix.her.buffer import HerReplayBuffer
-from sb3_shapefix.her.layout import REWARD, TERMINATED
+from sb3_shapefix.her.goal_function import GoalCallable
+from sb3_shapefix.her.wrappers.pipeline import REWARD, TERMINATED
 
 # Checkpoints keep the user's functions under this name, as upstream's buffer would refuse them as arguments.
 _SAVED_FUNCTIONS = "hindsight_functions"
 
 
-class HindsightMixin(OffPolicyAlgorithm):
+class HindsightMixin(BaseMixin, OffPolicyAlgorithm):
     """A mixin for off-policy algorithms. It does nothing unless a HerReplayBuffer is in use."""
 
     def _uses_hindsight(self) -> bool:
         return isinstance(self.replay_buffer_class, type) and issubclass(self.replay_buffer_class, UpstreamBuffer)
 
-    def _given_functions(self) -> dict[str, Any]:
+    def _given_functions(self) -> dict[str, GoalCallable]:
         return {name: call for name, call in self.replay_buffer_kwargs.items() if name in (REWARD, TERMINATED)}
 
     def _setup_model(self) -> None:
@@ -65,22 +68,18 @@ class HindsightMixin(OffPolicyAlgorithm):
         if not isinstance(self.replay_buffer, HerReplayBuffer) or self.replay_buffer.can_sample:
             super().train(*args, **kwargs)
 
-    def save(self, *args: Any, **kwargs: Any) -> None:
-        if self.replay_buffer_class is not HerReplayBuffer:
-            return super().save(*args, **kwargs)
-        # The checkpoint names upstream's buffer, so that it loads without this package.
-        settings, functions = self.replay_buffer_kwargs, self._given_functions()
-        self.replay_buffer_class = UpstreamBuffer
-        self.replay_buffer_kwargs = {name: value for name, value in settings.items() if name not in functions}
-        if functions:
-            setattr(self, _SAVED_FUNCTIONS, functions)
-        try:
-            return super().save(*args, **kwargs)
-        finally:
-            self.replay_buffer_class, self.replay_buffer_kwargs = HerReplayBuffer, settings
-            vars(self).pop(_SAVED_FUNCTIONS, None)
+    def _saved_attributes(self) -> dict[str, Any]:
+        attributes = super()._saved_attributes()
+        if self.replay_buffer_class is HerReplayBuffer:
+            # The checkpoint names upstream's buffer, so that it loads without this package.
+            functions = self._given_functions()
+            settings = {name: value for name, value in self.replay_buffer_kwargs.items() if name not in functions}
+            attributes.update(replay_buffer_class=UpstreamBuffer, replay_buffer_kwargs=settings)
+            if functions:
+                attributes[_SAVED_FUNCTIONS] = functions
+        return attributes
 
-    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+    def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:
         if self.env is None and self._uses_hindsight():
             raise HindsightError("A HerReplayBuffer needs an env to relabel with. Call set_env() before loading one.")
         previous = vars(self).get("replay_buffer")

@@ -8,14 +8,13 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, is_vecenv_wrapped, unwrap_vec_wrapper
 
 from sb3_shapefix.algorithms import files
-from sb3_shapefix.algorithms.base import BaseMixin
 from sb3_shapefix.algorithms.hindsight import HindsightMixin
 from sb3_shapefix.algorithms.normalized import with_floats
 from sb3_shapefix.errors import CheckpointError, InputError, UnsupportedSpaceError
 from sb3_shapefix.signatures import like
 
 
-class ReplayMixin(BaseMixin, HindsightMixin, OffPolicyAlgorithm):
+class ReplayMixin(HindsightMixin, OffPolicyAlgorithm):
     def _setup_model(self) -> None:
         encoded = self.native_observation_space is not self.observation_space
         flat_buffer = self.replay_buffer_class in (ReplayBuffer, NStepReplayBuffer)

@@ -1,28 +1,35 @@
 """The replay buffer that relabels goals, rewards and ends."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer as UpstreamBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY, GoalSelectionStrategy
 
-from sb3_shapefix.errors import CheckpointError, HindsightError
-from sb3_shapefix.her import state
-from sb3_shapefix.her.episodes import gather
-from sb3_shapefix.her.functions import GoalCallable, NeedsInfo, Pairs
-from sb3_shapefix.her.layout import REWARD, TERMINATED
+from sb3_shapefix.errors import CheckpointError, HindsightError, ShapefixWarning
+from sb3_shapefix.her import serialization, storage
+from sb3_shapefix.her.audit import Auditor
+from sb3_shapefix.her.episode_index import EpisodeIndex
+from sb3_shapefix.her.goal_function import GoalCallable, NeedsInfo
 from sb3_shapefix.her.normalization import restore_terminal
-from sb3_shapefix.her.review import ReviewedStore
-from sb3_shapefix.her.stages import ACHIEVED
+from sb3_shapefix.her.relabel import Relabeller
+from sb3_shapefix.her.transitions import Arrays, concatenate, gather, has_info, read_transitions, to_samples
+from sb3_shapefix.her.wrappers.pipeline import REWARD, TERMINATED
+from sb3_shapefix.type_aliases import Info
 
-_CPU = th.device("cpu")
+_STEPS_DO_NOT_JOIN = (
+    "add() was given 100 steps that the next one does not continue, and each became an episode of its own, with no "
+    "later goals to relabel with. Pass each step's next_obs, unchanged, as the next obs."
+)
 
 
-class HerReplayBuffer(ReviewedStore):
+class HerReplayBuffer(UpstreamBuffer):
     """
     Hindsight experience replay whose every transition is one that the env could have produced for that goal.
 
@@ -59,8 +66,8 @@ class HerReplayBuffer(ReviewedStore):
         compute_reward: GoalCallable | None = None,
         compute_terminated: GoalCallable | None = None,
     ) -> None:
-        strategy: Any = goal_selection_strategy
-        strategy = KEY_TO_GOAL_STRATEGY.get(strategy.lower()) if isinstance(strategy, str) else strategy
+        strategy = goal_selection_strategy
+        strategy = KEY_TO_GOAL_STRATEGY.get(strategy.lower(), strategy) if isinstance(strategy, str) else strategy
         if not isinstance(strategy, GoalSelectionStrategy):
             raise HindsightError(
                 f"goal_selection_strategy is {goal_selection_strategy!r}. Use one of {list(KEY_TO_GOAL_STRATEGY)}."
@@ -73,22 +80,38 @@ class HerReplayBuffer(ReviewedStore):
                 f"observation space is {observation_space}. Do not flatten the whole observation."
             )
         # Upstream's own constructor is passed over, as it makes a dict for every slot.
-        DictReplayBuffer.__init__(
-            self,
-            buffer_size,
-            observation_space,
-            action_space,
-            device,
-            n_envs,
-            optimize_memory_usage,
-            handle_timeout_termination,
-        )
+        options = optimize_memory_usage, handle_timeout_termination
+        DictReplayBuffer.__init__(self, buffer_size, observation_space, action_space, device, n_envs, *options)
         self.goal_selection_strategy, self.copy_info_dict = strategy, copy_info_dict
         self.n_sampled_goal, self.her_ratio = n_sampled_goal, 1 - 1 / (n_sampled_goal + 1)
-        self._functions, self._ends_on_success = {}, False
-        self._clear_index()
+        self._functions: dict[str, GoalCallable] = {}
+        self._ends_on_success, self._n_lone_steps = False, 0
+        self.reset()
         self._attach(env)
         self.use_functions(compute_reward, compute_terminated)
+
+    def reset(self) -> None:
+        super().reset()
+        self.ep_start, self.ep_length = np.zeros((2, self.buffer_size, self.n_envs), np.int64)
+        self._current_ep_start = np.zeros(self.n_envs, np.int64)
+        self._index = EpisodeIndex(self.ep_start, self.ep_length, self._current_ep_start)
+        self.infos = np.empty((0, self.n_envs), object)
+
+    def _attach(self, env: VecEnv | None) -> None:
+        had_env = vars(self).get("env") is not None  # what that one produced says nothing about the new one
+        if had_env:
+            self.end_episodes()
+        self.env, self._auditor = env, Auditor(0 if had_env else self.size())
+        self._relabeller: Relabeller | None = None
+
+    @property
+    def relabeller(self) -> Relabeller:
+        """Made on first use, as wrappers may not work before the env's first reset."""
+        if self._relabeller is None:
+            if self.env is None:
+                raise HindsightError("This HerReplayBuffer has no env to relabel with. Call set_env() first.")
+            self._relabeller = Relabeller(self.env, self._functions, self.copy_info_dict, self._ends_on_success)
+        return self._relabeller
 
     def use_functions(
         self, compute_reward: GoalCallable | None = None, compute_terminated: GoalCallable | None = None
@@ -116,32 +139,112 @@ class HerReplayBuffer(ReviewedStore):
             )
         self._attach(env)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return state.pack({name: value for name, value in vars(self).items() if name not in self._TRANSIENT})
+    def __getstate__(self) -> serialization.State:
+        return serialization.pack(vars(self))
 
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        vars(self).update(state.unpack(pickled), env=None)
+    def __setstate__(self, state: serialization.State) -> None:
+        vars(self).update(serialization.unpack(state), env=None)
+        self._index = EpisodeIndex(self.ep_start, self.ep_length, self._current_ep_start)
         self._attach(None)
 
     def add(  # type: ignore[override]
-        self,
-        obs: dict[str, np.ndarray],
-        next_obs: dict[str, np.ndarray],
-        action: np.ndarray,
-        reward: np.ndarray,
-        done: np.ndarray,
-        infos: list[dict[str, Any]],
+        self, obs: Arrays, next_obs: Arrays, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[Info]
     ) -> None:
-        row = self.pos
-        ended = self._store(obs, next_obs, action, reward, done, infos)
-        if ended and self.env is not None and (normalizer := unwrap_vec_normalize(self.env)):
-            for env in ended:
-                before, after = (
-                    {key: array[row, env] for key, array in table.items()}
-                    for table in (self.observations, self.next_observations)
-                )
-                restore_terminal(normalizer, env, infos[env], before, after)
-        self._note_step(row, ended, infos)
+        row, after = self.pos, (self.pos + 1) % self.buffer_size
+        open_starts = self._current_ep_start.tolist()
+        if after in open_starts:
+            self._refuse_overflow(obs, after)
+            open_starts = self._current_ep_start.tolist()
+        for tables, values in (self.observations, obs), (self.next_observations, next_obs):
+            for key, table in tables.items():
+                value = np.asarray(values[key])
+                table[row] = value[:, None] if value.ndim == 1 == table.shape[-1] else value  # a Discrete is a column
+        if (n_starting := open_starts.count(row)) < self.n_envs:
+            self._truncate_where_reset(self.observations, row, self._index.open_envs(row) if n_starting else None)
+        self.actions[row] = action.reshape(self.n_envs, self.action_dim)
+        self.rewards[row], self.dones[row], self.timeouts[row] = reward, done, False
+        self._index.extend(row)
+        if self.copy_info_dict:
+            storage.keep_infos(self, row, infos)
+        self.pos, self.full = after, self.full or after == 0
+        for env in self.dones[row].nonzero()[0].tolist():
+            self._finish_episode(row, env, infos[env])
+        self._auditor.n_new += 1
+        if not (self._relabeller and self._relabeller.tried_out) and self.env is not None and self.her_ratio > 0:
+            step = read_transitions(self, np.array([row * self.n_envs]))
+            self.relabeller.try_out(step._replace(infos=np.array(infos[:1], object)))
+            if self.relabeller.reads_info:
+                self.copy_info_dict = True
+                storage.keep_infos(self, row, infos)
+
+    def _finish_episode(self, row: int, env: int, info: Info) -> None:
+        self.timeouts[row, env] = self.handle_timeout_termination and bool(info.get("TimeLimit.truncated"))
+        # When a callback stops `learn`, upstream drops that step and resumes from the observation before it. If the
+        # step ended an episode, only the length that Monitor gives for the next one shows it.
+        length = info["episode"].get("l") if isinstance(info.get("episode"), dict) else None
+        if isinstance(length, int | np.integer) and 0 < length < self._index.open_lengths(self.pos)[env]:
+            seam = (self.pos - int(length)) % self.buffer_size
+            storage.repeat_previous_row(self, seam, env)
+            self._truncate(env, (seam + 1) % self.buffer_size)
+        self._index.close(env, self.pos)
+        if self.env is not None and (normalizer := unwrap_vec_normalize(self.env)):
+            restore_terminal(self, normalizer, row, env, info)
+        if self._relabeller and self._relabeller.ends.would_learn_from(self.rewards.item(row, env)):
+            self._auditor.samples_left = 0
+
+    def _refuse_overflow(self, obs: Arrays, after: int) -> None:
+        """Raise, before anything is written, unless the episode that would fill the ring has just been reset."""
+        rows = {key: np.asarray(obs[key], a.dtype).reshape(1, *a.shape[1:]) for key, a in self.observations.items()}
+        self._truncate_where_reset(rows, 0, self._index.open_envs(self.pos))
+        if after in self._current_ep_start:
+            raise HindsightError(
+                f"An episode has reached {self.buffer_size} steps, which is all that buffer_size="
+                f"{self.buffer_size * self.n_envs} holds for each of {self.n_envs} env(s), and hindsight needs whole "
+                "episodes. Raise buffer_size, or shorten episodes with gymnasium.wrappers.TimeLimit."
+            )
+
+    def _truncate(self, env: int, stop: int) -> None:
+        """End the open episode of ``env`` before row ``stop`` as a time limit would, so that it is bootstrapped."""
+        self.dones[stop - 1, env] = self.timeouts[stop - 1, env] = True
+        self._index.close(env, stop)
+
+    def _truncate_where_reset(self, tables: Arrays, row: int, envs: np.ndarray | None) -> None:
+        for env in storage.envs_that_were_reset(self, tables, row, envs):
+            if self._index.open_lengths(self.pos)[env] == 1:
+                self._n_lone_steps += 1
+                if self._n_lone_steps == 100:
+                    warnings.warn(_STEPS_DO_NOT_JOIN, ShapefixWarning, stacklevel=3)
+            self._truncate(env, self.pos)
+
+    def end_episodes(self) -> bool:
+        """Truncate all open episodes, because the envs are about to be reset. Return whether there were any."""
+        open_envs = self._index.open_envs(self.pos).tolist()
+        for env in open_envs:
+            self._truncate(env, self.pos)
+        return bool(open_envs)
+
+    def truncate_last_trajectory(self) -> None:
+        """End the open episodes as a time limit would, with a warning if there are any."""
+        if self.end_episodes():
+            warnings.warn(
+                "The last trajectory in the replay buffer will be truncated. If the env is still in the episode "
+                "that it was in when the buffer was saved, load it with truncate_last_traj=False.",
+                ShapefixWarning,
+                stacklevel=2,
+            )
+
+    @property
+    def can_sample(self) -> bool:
+        """Whether a finished episode is stored."""
+        return self._index.n_finished(self.pos, self.size()) > 0
+
+    def audit(self, normalizer: VecNormalize | None = None) -> None:
+        """Check the relabelling against the steps that were added since the last audit, and learn from them."""
+        try:
+            self._auditor.run(self, self._index, self.relabeller, normalizer)
+        except NeedsInfo:
+            self.copy_info_dict = True
+        self._ends_on_success = self.relabeller.ends.ends_on_success
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> DictReplayBufferSamples:  # type: ignore[override]
         """
@@ -149,96 +252,46 @@ class HerReplayBuffer(ReviewedStore):
 
         :param env: Normalises the observations and rewards
         """
-        rows, envs = self._draw(batch_size)
+        slots = self._index.draw(batch_size, self.pos, self.size())
         share = self.her_ratio * batch_size
         # Rounding down would never relabel a batch of one.
         n_real = batch_size - (int(share) or int(np.random.random() < share))
-        if self.her_ratio > 0:
-            self._review_if_due(env)
+        if self.her_ratio > 0 and self._auditor.is_due():
+            self.audit(env)
         hooks = (type(self)._get_real_samples, type(self)._get_virtual_samples)
         if hooks == (HerReplayBuffer._get_real_samples, HerReplayBuffer._get_virtual_samples):
-            return self._transitions(rows, envs, n_real, env)
+            return self._samples_at(slots, n_real, env)
+        rows, envs = np.divmod(slots, self.n_envs)
         real = self._get_real_samples(rows[:n_real], envs[:n_real], env)
-        virtual = self._get_virtual_samples(rows[n_real:], envs[n_real:], env)
-        return DictReplayBufferSamples(*map(_concatenate, real, virtual))
-
-    def to_torch(self, array: np.ndarray, copy: bool = True) -> th.Tensor:
-        return super().to_torch(array, copy) if copy or self.device != _CPU else th.from_numpy(array)
+        return concatenate(real, self._get_virtual_samples(rows[n_real:], envs[n_real:], env))
 
     def _get_real_samples(
         self, batch_indices: np.ndarray, env_indices: np.ndarray, env: VecNormalize | None = None
     ) -> DictReplayBufferSamples:
-        return self._transitions(batch_indices, env_indices, len(batch_indices), env)
+        return self._samples_at(batch_indices * self.n_envs + env_indices, len(batch_indices), env)
 
     def _get_virtual_samples(
         self, batch_indices: np.ndarray, env_indices: np.ndarray, env: VecNormalize | None = None
     ) -> DictReplayBufferSamples:
-        return self._transitions(batch_indices, env_indices, 0, env)
+        return self._samples_at(batch_indices * self.n_envs + env_indices, 0, env)
 
-    def _transitions(
-        self, rows: np.ndarray, envs: np.ndarray, n_real: int, env: VecNormalize | None
-    ) -> DictReplayBufferSamples:
-        slots = rows * self.n_envs + envs
-        obs, next_obs, rewards, dones = batch = self._read(slots)
-        chosen: Any = slice(n_real, None)
-        infos = None
-        if self.copy_info_dict:  # a row from before infos were kept stays real
-            infos = self._infos_at(slots)
-            chosen = n_real + np.not_equal(infos[chosen], None).nonzero()[0]  # type: ignore[call-overload]
-            infos = infos[chosen]
-        if len(rows[chosen]):
+    def _samples_at(self, slots: np.ndarray, n_real: int, env: VecNormalize | None) -> DictReplayBufferSamples:
+        batch = read_transitions(self, slots)
+        # A row from before infos were kept stays real.
+        rows = slice(n_real, None) if batch.infos is None else n_real + has_info(batch.infos[n_real:]).nonzero()[0]
+        if len(chosen := slots[rows]):
+            sampled = self._sample_goals(*np.divmod(chosen, self.n_envs))
+            keys = self.relabeller.achieved_keys
+            outcomes = [sampled[key] for key in keys] if isinstance(sampled, dict) else [sampled]
             try:
-                self._relabel(batch, chosen, rows[chosen], envs[chosen], infos)
+                self.relabeller.relabel(batch, rows, outcomes, self._index.elapsed(chosen))
             except NeedsInfo:
                 self.copy_info_dict = True
-        obs, next_obs = (
-            {key: self.to_torch(array, copy=False) for key, array in self._normalize_obs(part, env).items()}  # type: ignore[union-attr]
-            for part in (obs, next_obs)
-        )
-        return DictReplayBufferSamples(
-            observations=obs,
-            actions=self.to_torch(gather(self.actions, slots), copy=False),
-            next_observations=next_obs,
-            dones=self.to_torch(dones[:, None], copy=False),
-            rewards=self.to_torch(self._normalize_reward(rewards[:, None], env), copy=False),
-        )
-
-    def _relabel(self, batch: Any, chosen: Any, rows: np.ndarray, envs: np.ndarray, infos: np.ndarray | None) -> None:
-        """Give the ``chosen`` transitions of ``batch`` new goals, in place."""
-        obs, next_obs, rewards, dones = batch
-        relabeller = self.relabeller
-        achieved_keys, desired_keys = relabeller.keys
-        sampled: Any = self._sample_goals(rows, envs)
-        goals = relabeller.read(ACHIEVED, sampled if isinstance(sampled, dict) else {achieved_keys[0]: sampled})
-        achieved = relabeller.read(ACHIEVED, {key: next_obs[key][chosen] for key in achieved_keys})
-        pursued = {key: obs[key][chosen] for key in desired_keys}
-        next_goals = goals
-        if not relabeller.layout.symmetric:
-            elapsed = self._elapsed(rows, envs)
-            goals, next_goals = [relabeller.layout.as_desired(goals, steps) for steps in (elapsed, elapsed + 1)]
-        rewards[chosen], dones[chosen] = relabeller.relabel(Pairs(achieved, goals, infos), pursued, dones[chosen])
-        for key, now, then in zip(desired_keys, goals[-1], next_goals[-1], strict=True):
-            shape = pursued[key].shape
-            obs[key][chosen], next_obs[key][chosen] = now.reshape(shape), then.reshape(shape)
+        return to_samples(self, batch, env)
 
     def _sample_goals(self, batch_indices: np.ndarray, env_indices: np.ndarray) -> Any:
         """Stored achieved goals from the same episodes: an array, or a dict by key if a goal has several."""
         slots = batch_indices * self.n_envs + env_indices
-        elapsed = (batch_indices - self.ep_start.take(slots)) % self.buffer_size
-        ahead = self.ep_length.take(slots) - elapsed  # this step and those after it
-        if self.goal_selection_strategy is GoalSelectionStrategy.FINAL:
-            shift = ahead - 1
-        elif self.goal_selection_strategy is GoalSelectionStrategy.FUTURE:
-            shift = (np.random.random(len(slots)) * ahead).astype(np.int64)
-        else:  # the start of the oldest episode may have been overwritten
-            behind = np.minimum(elapsed, (batch_indices - self.pos) % self.buffer_size) if self.full else elapsed
-            shift = (np.random.random(len(slots)) * (behind + ahead)).astype(np.int64) - behind
-        slots = (slots + shift * self.n_envs) % self.ep_start.size
-        goals = {key: gather(self.next_observations[key], slots) for key in self.relabeller.keys[ACHIEVED]}
+        sources = self._index.draw_goals(slots, self.goal_selection_strategy, self.pos)
+        goals = {key: gather(self.next_observations[key], sources) for key in self.relabeller.achieved_keys}
         return goals if len(goals) > 1 else goals.popitem()[1]
-
-
-def _concatenate(first: Any, second: Any) -> Any:
-    if isinstance(first, dict):
-        return {key: th.cat((first[key], second[key])) for key in first}
-    return None if first is None else th.cat((first, second))

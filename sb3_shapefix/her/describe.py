@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -14,8 +14,8 @@ from sb3_shapefix.envs.dummy import DummyVecEnv
 from sb3_shapefix.envs.remote import layers
 from sb3_shapefix.errors import ShapefixError, ShapefixWarning
 from sb3_shapefix.her.buffer import HerReplayBuffer
-from sb3_shapefix.her.layout import has_goals
 from sb3_shapefix.her.relabel import Relabeller
+from sb3_shapefix.her.wrappers.pipeline import has_goals
 
 _EPISODES = 10
 _STEPS = 600
@@ -35,19 +35,18 @@ def _play(venv: VecEnv, buffer: HerReplayBuffer, seed: int) -> None:
     action, episodes = np.empty(1, object), 0
     while episodes < _EPISODES and buffer.pos < _STEPS:
         action[0] = actions.sample()
-        after: Any
         after, reward, done, infos = venv.step(action)
         outcome = {key: part[None] for key, part in infos[0]["terminal_observation"].items()} if done[0] else after
-        buffer.add(obs, outcome, np.zeros(1), reward, done, infos)
+        buffer.add(obs, cast(dict, outcome), np.zeros(1), reward, done, infos)
         obs, episodes = after, episodes + int(done[0])
     buffer.end_episodes()
 
 
 def _lines(relabeller: Relabeller, env: gym.Env) -> list[str]:
     reward, ends = relabeller.reward, relabeller.ends
-    undone = relabeller.layout.notes[reward.site.height :]
+    undone = [wrapping.name for wrapping in reward.pipeline.wrappings]
     lines = [
-        f"goals: {' '.join(str(reward.site.level[0].tree).split())}"
+        f"goals: {' '.join(str(reward.pipeline.inner.achieved.tree).split())}"
         + (f", traced back through {', '.join(reversed(undone))}" if undone else ""),
         f"rewards: compute_reward, called {reward.style.value}",
     ]
@@ -77,10 +76,11 @@ def describe_relabelling(env: gym.Env, seed: int) -> tuple[list[str], list[str]]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ShapefixWarning)
         try:
-            space: Any = venv.observation_space
-            buffer = HerReplayBuffer(_STEPS + 2, space, spaces.Discrete(1), venv, "cpu")
+            buffer = HerReplayBuffer(
+                _STEPS + 2, cast(spaces.Dict, venv.observation_space), spaces.Discrete(1), venv, "cpu"
+            )
             _play(venv, buffer, seed)
-            buffer.review()
+            buffer.audit()
             lines = _lines(buffer.relabeller, env)
         except ShapefixError as error:
             faults.append(str(error))

@@ -1,38 +1,32 @@
 """The two things that VecNormalize gets wrong for goals: terminal observations, and the statistics of desired goals."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from stable_baselines3.common.buffers import DictReplayBuffer
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_shapefix.type_aliases import Info
 
-def _statistics(normalizer: VecNormalize) -> dict[str, Any]:
+
+def _statistics(normalizer: VecNormalize) -> dict[str, RunningMeanStd]:
     return normalizer.obs_rms if normalizer.norm_obs and isinstance(normalizer.obs_rms, dict) else {}
 
 
-def restore_terminal(
-    normalizer: VecNormalize,
-    env: int,
-    info: dict[str, Any],
-    before: dict[str, np.ndarray],
-    after: dict[str, np.ndarray],
-) -> None:
+def restore_terminal(buffer: DictReplayBuffer, normalizer: VecNormalize, row: int, env: int, info: Info) -> None:
     """
     Upstream stores a terminal observation that was normalised, clipped and scaled back, so a reached goal is
     slightly off, a whole number can lose 1, and an outlier is lost. Put back what the env returned.
 
     A value is replaced only by one that normalises to exactly what VecNormalize showed.
-
-    :param before: The stored observation of that step
-    :param after: Its stored outcome, which is changed in place
     """
     shown = info.get("terminal_observation")
     if shown is None:
         return
-    live_infos = getattr(
-        normalizer.unwrapped, "buf_infos", None
-    )  # our VecEnvs and a DummyVecEnv still have the original
+    before = {key: table[row, env] for key, table in buffer.observations.items()}
+    after = {key: table[row, env] for key, table in buffer.next_observations.items()}
+    live_infos = getattr(normalizer.unwrapped, "buf_infos", None)  # ours and a DummyVecEnv still have the original
     original = live_infos[env].get("terminal_observation") if live_infos else None
     clip = normalizer.clip_obs
     for key, rms in _statistics(normalizer).items():

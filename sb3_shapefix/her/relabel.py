@@ -1,19 +1,19 @@
 """Rewards and ends for other goals, and the checks that hold them against real episodes."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_shapefix.envs.remote import runner
 from sb3_shapefix.errors import HindsightError, ShapefixWarning
-from sb3_shapefix.her.ends import EndRule
-from sb3_shapefix.her.functions import GoalCallable, GoalFunction, Pairs
-from sb3_shapefix.her.layout import REWARD, TERMINATED, Site, trace_goals
-from sb3_shapefix.her.stages import ACHIEVED, DESIRED, Goals
+from sb3_shapefix.her.goal_function import GoalCallable, GoalFunction, Pairs, join_pairs
+from sb3_shapefix.her.termination import TerminationRule
+from sb3_shapefix.her.transitions import Transitions
+from sb3_shapefix.her.wrappers.pipeline import REWARD, TERMINATED, Method, trace_goals
+from sb3_shapefix.her.wrappers.transforms import Goals
 
-_MADE_UP = 16  # pairs of each kind that a review adds to the real ones
+_MADE_UP = 16  # pairs of each kind that an audit adds to the real ones
 
 _REMEDY = (
     "Pass replay_buffer_kwargs=dict(compute_reward=function), where function(achieved_goal, desired_goal, info) "
@@ -34,65 +34,64 @@ class Relabeller:
         self, venv: VecEnv, functions: dict[str, GoalCallable], pass_infos: bool, ends_on_success: bool
     ) -> None:
         run = runner(venv)
-        self.layout = layout = trace_goals(venv, run)
-        self.keys: list[list[Any]] = [[leaf.path[0] for leaf in side.leaves] for side in layout.stored]
-        self._shapes = [side.shapes for side in layout.stored]
+        self.pipeline, methods = trace_goals(venv, run)
+        self.achieved_keys, self.desired_keys = (goal.keys for goal in self.pipeline.stored)
 
         def function(name: str) -> GoalFunction | None:
-            site = layout.user_site if name in functions else layout.sites.get(name)
-            return GoalFunction(name, site, run, functions.get(name)) if isinstance(site, Site) else None
+            if name in functions:
+                return GoalFunction(name, self.pipeline.above_users_wrappers(), functions[name])
+            if isinstance(method := methods.get(name), Method):
+                return GoalFunction(name, self.pipeline.above(method.n_below), (run, method.depth))
+            return None
 
         reward = function(REWARD)
         if reward is None:
-            reason = layout.sites.get(REWARD)
+            reason = methods.get(REWARD)
             problem = f"The env's compute_reward needs its own goals, but the wrapper {reason}"
             raise HindsightError(f"{problem if reason else 'The env has no compute_reward method'}. {_REMEDY}.")
-        self.reward, self.ends = reward, EndRule(function(TERMINATED), ends_on_success)
+        self.reward, self.ends = reward, TerminationRule(function(TERMINATED), ends_on_success)
         reward.reads_info = pass_infos
         self.tried_out = self._warned = False
-        self._reviews = 0
+        self._n_audits = 0
 
     @property
     def reads_info(self) -> bool:
         return self.reward.reads_info or (self.ends.function is not None and self.ends.function.reads_info)
 
-    def read(self, role: int, observations: dict[str, np.ndarray]) -> list[Goals]:
-        """One of the goals in a batch of stored observations, at each height of the layout."""
-        arrays = zip(map(observations.__getitem__, self.keys[role]), self._shapes[role], strict=True)
-        return self.layout.descend(role, [array.reshape(len(array), *shape) for array, shape in arrays])
+    def _real_pairs(self, steps: Transitions) -> Pairs:
+        achieved = [steps.next_observations[key] for key in self.achieved_keys]
+        return Pairs(achieved, [steps.observations[key] for key in self.desired_keys], steps.infos)
 
-    def _with_made_up(self, real: Pairs, count: int) -> tuple[Pairs, slice]:
-        """Add pairs whose goal is reached, and pairs with another row's outcome as their goal."""
+    def _with_made_up(self, real: Pairs) -> tuple[Pairs, slice]:
+        """Add pairs whose goal is reached, which the slice selects, and pairs with another row's outcome as goal."""
+        count = len(real.achieved[0])
         rows = np.arange(min(count, _MADE_UP)) * count // min(count, _MADE_UP)
         own, other = real.take(np.concatenate((rows, rows))), real.take(np.concatenate((rows, rows[::-1])))
-        goals = self.layout.as_desired(other.achieved, np.zeros(2 * len(rows), np.int64))
-        return real.followed_by(own._replace(desired=goals)), slice(count, count + len(rows))
+        goals = self.pipeline.as_desired(other.achieved, np.zeros(2 * len(rows), np.int64))
+        return join_pairs(real, own._replace(desired=goals)), slice(count, count + len(rows))
 
-    def try_out(self, real: Pairs) -> None:
+    def try_out(self, steps: Transitions) -> None:
         """Find out early whether the functions work at all, and whether they read ``info``."""
-        pairs, _ = self._with_made_up(real, len(real.achieved[0][0]))
+        pairs, _ = self._with_made_up(self._real_pairs(steps))
         self.reward(pairs)
         self.ends.try_out(pairs)
         self.tried_out = True
 
-    def review(self, real: Pairs, rewards: np.ndarray, ended: np.ndarray, telling: np.ndarray) -> None:
-        """
-        Learn from real steps.
-
-        :param rewards: What ``step`` returned for them
-        :param ended: Which ones ended their episode, other than by a time limit
-        :param telling: Which ones are evidence; the others only serve as example goals
-        """
+    def audit(self, steps: Transitions, from_this_env: bool) -> None:
+        """Learn from real steps. Those of another env only serve as example goals."""
         if not self.tried_out:
-            self.try_out(real)
-        order = np.argsort(~telling, kind="stable")
-        evidence = order[: np.count_nonzero(telling)]
-        pairs, reached = self._with_made_up(real.take(order), len(order))
-        self._reviews += 1
-        audit = self._reviews.bit_count() == 1  # at doubling intervals
-        computed = (self.reward.audit(pairs) if audit else self.reward(pairs)).astype(np.float32)
-        self.ends.review(pairs, computed, reached, ended[evidence], audit)
-        self._compare(computed[: len(evidence)], rewards[evidence])
+            self.try_out(steps)
+        # If the goal changed during a step, it is not known which one the reward was for.
+        real, usable = self._real_pairs(steps), np.full(len(steps.slots), from_this_env)
+        next_goals = [steps.next_observations[key] for key in self.desired_keys]
+        for before, after in zip(*map(self.reward.pipeline.undo_desired, (real.desired, next_goals)), strict=True):
+            usable &= np.isclose(before, after, atol=1e-5).reshape(len(usable), -1).all(axis=1)
+        pairs, reached = self._with_made_up(real.take(np.argsort(~usable, kind="stable")))
+        self._n_audits += 1
+        check_batching = self._n_audits.bit_count() == 1  # at doubling intervals
+        computed = (self.reward.check_batching if check_batching else self.reward)(pairs).astype(np.float32)
+        self.ends.learn(pairs, computed, reached, steps.dones[usable] > 0, check_batching)
+        self._compare(computed[: usable.sum()], steps.rewards[usable])
 
     def _compare(self, computed: np.ndarray, real: np.ndarray) -> None:
         gaps = np.abs(computed - real)
@@ -109,27 +108,29 @@ class Relabeller:
             stacklevel=2,
         )
 
-    def relabel(
-        self, pairs: Pairs, real_goals: dict[str, np.ndarray], dones: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def relabel(self, batch: Transitions, rows: np.ndarray | slice, outcomes: Goals, elapsed: np.ndarray) -> None:
         """
-        :param pairs: What was achieved, and the new goals
-        :param real_goals: Stored observations with the goals that were pursued
-        :param dones: The real ends
-        :return: The new rewards and ends
+        Give some ``rows`` of ``batch`` new goals, in place.
+
+        :param outcomes: Stored achieved goals, which are to be the new desired ones
+        :param elapsed: How many steps of its episode came before each row
         """
+        goals, next_goals = self.pipeline.as_desired(outcomes, elapsed), self.pipeline.as_desired(outcomes, elapsed + 1)
+        real = self._real_pairs(batch).take(rows)
+        batch.rewards[rows], batch.dones[rows] = self._score(real, goals, batch.dones[rows])
+        for key, goal, next_goal in zip(self.desired_keys, goals, next_goals, strict=True):
+            batch.observations[key][rows], batch.next_observations[key][rows] = goal, next_goal
+
+    def _score(self, real: Pairs, goals: Goals, dones: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rewards and ends of real steps under other goals."""
+        pairs = Pairs(real.achieved, goals, real.infos)
         if not self.ends.active:
             return self.reward(pairs), dones
         count, (ended,) = len(dones), dones.astype(bool).nonzero()
         if len(ended):  # judged with the real goal too, to tell an end at the goal from a crash
-            desired = self.read(DESIRED, {key: real_goals[key][ended] for key in self.keys[DESIRED]})
-            pairs = pairs.followed_by(pairs.take(ended)._replace(desired=desired))
+            pairs = join_pairs(pairs, real.take(ended))
         rewards = self.reward(pairs).astype(np.float32)
         ends = self.ends(pairs, rewards)
         if len(ended):
             ends[ended] |= ~ends[count:]
         return rewards[:count], ends[:count]
-
-    def pairs(self, observations: dict, next_observations: dict, infos: np.ndarray | None) -> Pairs:
-        """The real pairs of a batch of stored transitions."""
-        return Pairs(self.read(ACHIEVED, next_observations), self.read(DESIRED, observations), infos)

@@ -19,8 +19,7 @@ import sb3_shapefix
 from sb3_shapefix import AdaptEnv, HerReplayBuffer
 from sb3_shapefix.envs.remote import runner
 from sb3_shapefix.errors import HindsightError
-from sb3_shapefix.her.layout import trace_goals
-from sb3_shapefix.her.stages import ACHIEVED, DESIRED
+from sb3_shapefix.her.wrappers.pipeline import trace_goals
 from sb3_shapefix.repros.goal_toys import KEYS, ImageWalk, MapGoals, NestedWalk, NumberedWalk, Walk, flattened
 from sb3_shapefix.repros.toys import Toy, box
 from sb3_shapefix.spaces.tree import leaves, pick
@@ -172,7 +171,7 @@ def test_workers_survive_an_env_that_cannot_be_pickled_and_crashes_on_batches(ki
 
     venv = kind([make], "fork")
     assert_could_have_happened(venv)
-    with pytest.raises(ZeroDivisionError if kind is sb3_shapefix.SubprocVecEnv else HindsightError):
+    with pytest.raises(ZeroDivisionError):
         runner(venv)(_divide, 0)
     assert runner(venv)(_divide, 2) == 3
     venv.close()
@@ -212,11 +211,11 @@ def test_any_leaf_order_is_recovered(space, rng, rescale):
     size = sum(spaces.flatdim(leaf.space) for leaf in parts)
     env = MapGoals(Toy(spaces.Dict(dict.fromkeys(KEYS, space))), flatten, box(size, low=-np.inf, high=np.inf))
     venv = vec_env.DummyVecEnv([lambda: env])
-    layout = trace_goals(venv, runner(venv))
+    pipeline, _ = trace_goals(venv, runner(venv))
     space.seed(0)
     goals = [space.sample() for _ in range(5)]
-    for role in (ACHIEVED, DESIRED):
-        recovered = layout.descend(role, [np.array([*map(flatten, goals)])])[0]
+    for undo in (pipeline.undo_achieved, pipeline.undo_desired):
+        recovered = undo([np.array([*map(flatten, goals)])])
         for leaf, array in zip(leaves(space), recovered, strict=True):
             expected = np.array([pick(goal, leaf.path) for goal in goals])
             np.testing.assert_allclose(array.reshape(expected.shape), expected, atol=1e-5)
@@ -301,7 +300,7 @@ def test_probing_leaves_no_trace():
         env = Counting(Busy(Walk()))
         env.observation_space.seed(0)
         venv = vec_env.DummyVecEnv([lambda: env])
-        buffer_for(venv).review() if with_buffer else [*episode(venv)]
+        buffer_for(venv).audit() if with_buffer else [*episode(venv)]
         return env.env.seen, env.calls, env.observation_space.sample()["observation"].tolist()
 
     assert run(True) == run(False)

@@ -5,17 +5,17 @@ from collections.abc import Callable
 import numpy as np
 from gymnasium import spaces
 
-from sb3_shapefix.her.stages import Goals, Side, cast
+from sb3_shapefix.her.wrappers.transforms import Goals, GoalSpace, Transform, cast
 from sb3_shapefix.spaces.tree import categories
 
 _UNBOUNDED = 1e6
 
 
-class Opaque(Exception):
+class NotInvertible(Exception):
     """A wrapper's goals cannot be traced back. The message continues a sentence that begins with its name."""
 
 
-def _span(space: spaces.Space) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _probe_range(space: spaces.Space) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each value of a leaf: two legal values to probe with, and its number of categories (0 in a Box)."""
     if not isinstance(space, spaces.Box):
         start, count = categories(space)
@@ -28,15 +28,15 @@ def _span(space: spaces.Space) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 class Columns:
-    """The leaves of one goal, side by side."""
+    """The leaves of one goal, side by space."""
 
-    def __init__(self, side: Side) -> None:
-        self.leaves, self.shapes = side.leaves, side.shapes
-        spans = [_span(leaf.space) for leaf in side.leaves]
-        low, high, self.count = map(np.concatenate, zip(*spans, strict=True))
+    def __init__(self, space: GoalSpace) -> None:
+        self.leaves, self.shapes = space.leaves, space.shapes
+        ranges = [_probe_range(leaf.space) for leaf in space.leaves]
+        low, high, self.n_categories = map(np.concatenate, zip(*ranges, strict=True))
         self.low, self.high = low.astype(np.float64), high.astype(np.float64)
-        self._edges = np.cumsum([0] + [len(span[0]) for span in spans]).tolist()
-        floats = [leaf.space.dtype for leaf in side.leaves if leaf.space.dtype.kind == "f"]
+        self._edges = np.cumsum([0] + [len(low) for low, _, _ in ranges]).tolist()
+        floats = [leaf.space.dtype for leaf in space.leaves if leaf.space.dtype.kind == "f"]
         self.epsilon = max(float(np.finfo(dtype).eps) for dtype in [np.float32, *floats])
 
     def join(self, goals: Goals) -> np.ndarray:
@@ -51,11 +51,11 @@ class Columns:
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         share = rng.random(len(self.low))
-        row = self.low + np.where(self.count > 0, np.floor(share * self.count), share * (self.high - self.low))
-        return self.join(self.split(row[None]))[0].astype(np.float64)
+        offset = np.where(self.n_categories > 0, np.floor(share * self.n_categories), share * (self.high - self.low))
+        return self.join(self.split((self.low + offset)[None]))[0].astype(np.float64)
 
 
-class ColumnMap:
+class AffineMap(Transform):
     """
     Each outer column is a constant, an inner column times a scale plus an offset, or one bit of a one-hot code.
 
@@ -70,27 +70,27 @@ class ColumnMap:
         for bit in range(int(index[-1]).bit_length()):
             source |= (response(np.where(index >> bit & 1, inner.high, inner.low)) != at_low).astype(np.int64) << bit
         self._source = source = np.minimum(source, index[-1])
-        low, high, live = inner.low[source], inner.high[source], at_low != at_high
+        low, high, varies = inner.low[source], inner.high[source], at_low != at_high
         self._noise = noise = 2 * outer.epsilon * np.maximum(np.abs(at_low), np.abs(at_high))
-        copied = live & (np.abs(at_low - low) <= noise) & (np.abs(at_high - high) <= noise)
+        copied = varies & (np.abs(at_low - low) <= noise) & (np.abs(at_high - high) <= noise)
         self._scale = np.where(copied, 1, (at_high - at_low) / np.where(high > low, high - low, 1))
         self._offset = np.where(copied, 0, at_low - self._scale * low)
         self._copies = bool(copied.all())
 
         self._one_hot = {}  # inner column -> its block of outer columns
-        for column in np.flatnonzero(inner.count > 2):
-            pair = np.flatnonzero(live & (source == column))
+        for column in np.flatnonzero(inner.n_categories > 2):
+            pair = np.flatnonzero(varies & (source == column))
             if len(pair) == 2 and pair[1] == pair[0] + 1 and (*at_low[pair], *at_high[pair]) == (1, 0, 0, 1):
-                self._one_hot[column] = slice(pair[0], pair[0] + inner.count[column])
+                self._one_hot[column] = slice(pair[0], pair[0] + inner.n_categories[column])
 
         self._reader = np.zeros(len(index), np.int64)  # for each inner column, an outer one that shows it
-        self._reader[source[live]] = np.flatnonzero(live)
-        self._fixed = np.setdiff1d(index, source[live])
+        self._reader[source[varies]] = np.flatnonzero(varies)
+        self._fixed = np.setdiff1d(index, source[varies])
         if (inner.low != inner.high)[self._fixed].any():
-            raise Opaque("drops or merges values of a goal")
+            raise NotInvertible("drops or merges values of a goal")
         self.identity = self._copies and inner.shapes == outer.shapes and np.array_equal(source, index)
 
-    def same_as(self, other: "ColumnMap") -> bool:
+    def same_as(self, other: "AffineMap") -> bool:
         arrays = ("_source", "_scale", "_offset")
         return self._outer.shapes == other._outer.shapes and all(
             np.array_equal(getattr(self, name), getattr(other, name)) for name in arrays
@@ -99,7 +99,7 @@ class ColumnMap:
     def verify(self, inner_row: np.ndarray, outer_row: np.ndarray) -> None:
         tolerance = 8 * (self._noise + self._outer.epsilon * np.abs(outer_row))
         if not (np.abs(self._forward(inner_row[None])[0] - outer_row) <= tolerance).all():
-            raise Opaque("does more to a goal than to reorder, rescale or one-hot encode its values")
+            raise NotInvertible("does more to a goal than to reorder, rescale or one-hot encode its values")
 
     def _forward(self, inner: np.ndarray) -> np.ndarray:
         outer = inner.take(self._source, axis=1)
@@ -110,10 +110,10 @@ class ColumnMap:
             outer[:, block] = inner[:, column, None] == self._inner.low[column] + np.arange(block.stop - block.start)
         return outer
 
-    def forward(self, goals: Goals) -> Goals:
+    def apply(self, goals: Goals, elapsed: np.ndarray) -> Goals:
         return self._outer.split(self._forward(self._inner.join(goals)))
 
-    def backward(self, goals: Goals) -> Goals:
+    def undo(self, goals: Goals) -> Goals:
         outer, reader = self._outer.join(goals), self._reader
         inner = outer.take(reader, axis=1)
         if not self._copies or len(self._fixed):

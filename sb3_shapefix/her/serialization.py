@@ -1,6 +1,7 @@
 """The pickled form of a hindsight buffer, and the reading of upstream's."""
 
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -8,28 +9,33 @@ import numpy as np
 
 from sb3_shapefix.errors import CheckpointError
 
+#: Format 1 has the attributes of upstream's buffer, and ``_functions``, ``_ends_on_success`` and ``_n_lone_steps``.
 FORMAT = 1
 
+State = dict[str, Any]
+
+_NOT_SAVED = ("env", "_index", "_auditor", "_relabeller")
 _TABLES = ("actions", "rewards", "dones", "timeouts", "ep_start", "ep_length")
 _KEYED_TABLES = ("observations", "next_observations")
 
 
-def _map_tables(state: dict[str, Any], change: Any) -> None:
+def _map_tables(state: State, change: Callable[[np.ndarray], np.ndarray]) -> None:
     state.update({name: change(state[name]) for name in _TABLES})
     state.update({name: {key: change(array) for key, array in state[name].items()} for name in _KEYED_TABLES})
 
 
-def pack(attributes: dict[str, Any]) -> dict[str, Any]:
+def pack(attributes: State) -> State:
     """The attributes of a buffer without its empty rows. Functions go as bytes, as lambdas need cloudpickle."""
-    state = {**attributes, "format": FORMAT, "_functions": cloudpickle.dumps(attributes["_functions"])}
+    state = {name: value for name, value in attributes.items() if name not in _NOT_SAVED}
+    state.update(format=FORMAT, _functions=cloudpickle.dumps(attributes["_functions"]))
     if not state["full"]:
         _map_tables(state, lambda array: array[: state["pos"]])
     return state
 
 
-def unpack(state: dict[str, Any]) -> dict[str, Any]:
+def unpack(state: State) -> State:
     """The attributes of a buffer, from what :func:`pack` or upstream's buffer wrote."""
-    state = dict(state)
+    state = {"_n_lone_steps": 0, **state}
     version = state.pop("format", None)
     if version is None:
         return _from_upstream(state)
@@ -49,7 +55,7 @@ def unpack(state: dict[str, Any]) -> dict[str, Any]:
     return {**state, "_functions": pickle.loads(state["_functions"])}
 
 
-def _from_upstream(state: dict[str, Any]) -> dict[str, Any]:
+def _from_upstream(state: State) -> State:
     """Index the episodes anew: upstream forgets the rest of one that it starts to overwrite, and merges others."""
     size, pos = state["buffer_size"], state["pos"]
     rows = (pos + np.arange(size)) % size if state["full"] else np.arange(pos)  # oldest first

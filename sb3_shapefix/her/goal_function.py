@@ -14,32 +14,34 @@ import numpy as np
 from sb3_shapefix.envs.api import GymnasiumApi
 from sb3_shapefix.envs.remote import Runner
 from sb3_shapefix.errors import HindsightError
-from sb3_shapefix.her.layout import REWARD, Site
-from sb3_shapefix.her.probing import twin_of
-from sb3_shapefix.her.stages import Goals, cast
+from sb3_shapefix.her.wrappers.pipeline import REWARD, GoalPipeline
+from sb3_shapefix.her.wrappers.probe import copy_of
+from sb3_shapefix.her.wrappers.transforms import Goals, cast
 from sb3_shapefix.spaces.tree import Assembler, children
 
-GoalCallable = Callable[[Any, Any, Any], Any]
+#: ``function(achieved_goal, desired_goal, info)``, for one pair or for a batch
+GoalCallable = Callable[..., object]
 
 
 class Pairs(NamedTuple):
-    """Rows of achieved and desired goals, each at every height of the layout, and their infos if those are kept."""
+    """Achieved and desired goals as the buffer stores them, and their infos if those are kept."""
 
-    achieved: list[Goals]
-    desired: list[Goals]
+    achieved: Goals
+    desired: Goals
     infos: np.ndarray | None
 
-    def take(self, rows: np.ndarray) -> "Pairs":
-        achieved, desired = ([[array[rows] for array in goals] for goals in side] for side in self[:2])
-        return Pairs(achieved, desired, None if self.infos is None else self.infos[rows])
+    def take(self, rows: np.ndarray | slice) -> "Pairs":
+        infos = None if self.infos is None else self.infos[rows]
+        return Pairs([array[rows] for array in self.achieved], [array[rows] for array in self.desired], infos)
 
-    def followed_by(self, other: "Pairs") -> "Pairs":
-        achieved, desired = (
-            [[*map(np.concatenate, zip(*goals, strict=True))] for goals in zip(*sides, strict=True)]
-            for sides in ((self.achieved, other.achieved), (self.desired, other.desired))
-        )
-        infos = None if self.infos is None or other.infos is None else np.concatenate((self.infos, other.infos))
-        return Pairs(achieved, desired, infos)
+
+def join_pairs(*parts: Pairs) -> Pairs:
+    achieved, desired, infos = zip(*parts, strict=True)
+    return Pairs(
+        [*map(np.concatenate, zip(*achieved, strict=True))],
+        [*map(np.concatenate, zip(*desired, strict=True))],
+        None if infos[0] is None else np.concatenate(infos),
+    )
 
 
 class NeedsInfo(Exception):
@@ -53,14 +55,14 @@ class Style(enum.Enum):
     COLUMN = "once per batch, with scalar goals as a column"
 
 
-class _Tripwire(dict):
+class _WatchedInfo(dict):
     """An empty ``info`` that notes whether it was read."""
 
     read = False
 
     @staticmethod
-    def _noting(name: str) -> Callable[..., Any]:
-        def method(self: "_Tripwire", *args: Any) -> Any:
+    def _noting(name: str) -> Callable:
+        def method(self: "_WatchedInfo", *args: Any) -> object:
             self.read = True
             return getattr(dict, name)(self, *args)
 
@@ -81,8 +83,8 @@ class _Answer(NamedTuple):
 def _evaluate(
     function: GoalCallable, style: Style, nest: Assembler | None, achieved: Goals, desired: Goals, infos: Any
 ) -> _Answer:
-    count, tripwire = len(achieved[0]), _Tripwire()
-    infos = [tripwire] * count if infos is None else np.array([*map(dict, infos)], object)  # copies
+    count, watched = len(achieved[0]), _WatchedInfo()
+    infos = [watched] * count if infos is None else np.array([*map(dict, infos)], object)  # copies
     if style is Style.COLUMN:
         achieved, desired = ([a[:, None] if a.ndim == 1 else a for a in side] for side in (achieved, desired))
     elif style is Style.BATCH_OF_ONE:
@@ -98,8 +100,8 @@ def _evaluate(
             result = [*map(function, *rows, infos)]
         values = _numbers(result, count)
     except Exception:
-        return _Answer(None, tripwire.read, traceback.format_exc(limit=-3))
-    return _Answer(values, tripwire.read)
+        return _Answer(None, watched.read, traceback.format_exc(limit=-3))
+    return _Answer(values, watched.read)
 
 
 def _numbers(result: Any, count: int) -> np.ndarray:
@@ -112,17 +114,17 @@ def _numbers(result: Any, count: int) -> np.ndarray:
     return values.reshape(count)
 
 
-def _through(wrapper: gym.RewardWrapper, rewards: np.ndarray) -> np.ndarray:
+def _apply_reward_wrapper(wrapper: gym.RewardWrapper, rewards: np.ndarray) -> np.ndarray:
     values, positions = np.unique(rewards, return_inverse=True)
-    with twin_of(wrapper) as twin:
+    with copy_of(wrapper) as duplicate:
 
         def singly(some: np.ndarray) -> np.ndarray:
-            return _numbers([*map(twin.reward, some)], len(some))
+            return _numbers([*map(duplicate.reward, some)], len(some))
 
         if len(values) > 16:
             checked = np.linspace(0, len(values) - 1, 8).astype(np.int64)
             with contextlib.suppress(Exception):  # it need not take an array
-                at_once = _numbers(twin.reward(values.copy()), len(values))
+                at_once = _numbers(duplicate.reward(values.copy()), len(values))
                 if np.array_equal(at_once[checked], singly(values[checked])):
                     return at_once[positions]
         return singly(values)[positions]
@@ -137,7 +139,7 @@ def _evaluate_method(env: Any, name: str, depth: int, *args: Any) -> _Answer:
         env = env.env
     answer = _evaluate(getattr(env, name), *args)
     while wrappers and answer.values is not None:
-        answer = answer._replace(values=_through(wrappers.pop(), answer.values))
+        answer = answer._replace(values=_apply_reward_wrapper(wrappers.pop(), answer.values))
     return answer
 
 
@@ -147,22 +149,25 @@ class GoalFunction:
     a batched call agree.
 
     :param name: ``compute_reward`` or ``compute_terminated``
-    :param site: Where it takes its goals
-    :param run: Reaches the env, whose method of that name is used
-    :param explicit: Used in place of that method
+    :param pipeline: The wrappers between the goals that it takes and the buffer
+    :param source: A function of the user's, or what reaches the env's method and how many wrappers lie above that
     """
 
-    def __init__(self, name: str, site: Site, run: Runner, explicit: GoalCallable | None) -> None:
-        self.name, self.site, self.explicit = name, site, explicit is not None
+    def __init__(self, name: str, pipeline: GoalPipeline, source: GoalCallable | tuple[Runner, int]) -> None:
+        self.name, self.pipeline, self.explicit = name, pipeline, callable(source)
         self.reads_info = False
-        self._call = (
-            partial(_evaluate, explicit) if explicit is not None else partial(run, _evaluate_method, name, site.depth)
+        if callable(source):
+            self._call = partial(_evaluate, source)
+        else:
+            run, depth = source
+            self._call = partial(run, _evaluate_method, name, depth)
+        self._space = space = pipeline.inner.achieved
+        self._nest = None if children(space.tree) is None else Assembler(space.tree)
+        self._achieved_dtypes, self._desired_dtypes = (
+            [leaf.space.dtype for leaf in goal.leaves] for goal in pipeline.inner
         )
-        tree = site.level[0].tree
-        self._nest = None if children(tree) is None else Assembler(tree)
-        self._dtypes = [[leaf.space.dtype for leaf in side.leaves] for side in site.level]
         self._single = [Style.PAIR, Style.BATCH_OF_ONE]
-        self._candidates = [Style.BATCH, Style.COLUMN] if () in site.level[0].shapes else [Style.BATCH]
+        self._candidates = [Style.BATCH, Style.COLUMN] if () in space.shapes else [Style.BATCH]
         self.batched: Style | None = None
 
     @property
@@ -173,8 +178,8 @@ class GoalFunction:
         if self.reads_info and pairs.infos is None:
             raise NeedsInfo
         # Copies, as the function may write into its arguments.
-        achieved = [*map(cast, pairs.achieved[self.site.height], self._dtypes[0])]
-        desired = [*map(cast, pairs.desired[self.site.height], self._dtypes[1])]
+        achieved = [*map(cast, self.pipeline.undo_achieved(pairs.achieved), self._achieved_dtypes)]
+        desired = [*map(cast, self.pipeline.undo_desired(pairs.desired), self._desired_dtypes)]
         answer = self._call(style, self._nest, achieved, desired, pairs.infos if self.reads_info else None)
         if answer.read_info:
             self.reads_info = True
@@ -191,7 +196,7 @@ class GoalFunction:
             failures.append(answer.failure)
         owner = "The given" if self.explicit else "The env's"
         raise HindsightError(
-            f"{owner} {self.name}(achieved_goal, desired_goal, info) failed on goals from {self.site.level[0].tree}. "
+            f"{owner} {self.name}(achieved_goal, desired_goal, info) failed on goals from {self._space.tree}. "
             f"Make it return one number for one such pair, or pass a function that does as "
             f"replay_buffer_kwargs=dict({self.name}=...).\n{failures[0]}"
         )
@@ -201,7 +206,7 @@ class GoalFunction:
         values = self._ask(self.batched, pairs).values if self.batched else None
         return self._singly(pairs) if values is None else values
 
-    def audit(self, pairs: Pairs) -> np.ndarray:
+    def check_batching(self, pairs: Pairs) -> np.ndarray:
         """Call it pair by pair, and decide anew whether a batched call can stand in for that."""
         expected = self._singly(pairs)
         if np.ptp(expected) > 0:  # with one result for all rows, a call that mixes them up would agree too

@@ -5,10 +5,10 @@ import warnings
 import numpy as np
 
 from sb3_shapefix.errors import HindsightError, ShapefixWarning
-from sb3_shapefix.her.functions import GoalFunction, Pairs
+from sb3_shapefix.her.goal_function import GoalFunction, Pairs
 
 
-class _Tally:
+class _Evidence:
     """How real steps went on that some rule takes for ends."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class _Tally:
         return 50 * self.continued > self.ended
 
 
-class EndRule:
+class TerminationRule:
     """
     Combines ``compute_terminated`` with what real episodes show, as a wrapper may add ends or remove them.
 
@@ -35,7 +35,7 @@ class EndRule:
 
     def __init__(self, function: GoalFunction | None, ends_on_success: bool) -> None:
         self.function, self.ends_on_success = function, ends_on_success
-        self._by_function, self._by_reward = _Tally(), _Tally()
+        self._by_function, self._by_reward = _Evidence(), _Evidence()
         self._reached_rewards: set[float] = set()
         # The best reward at which the function went on, and the worst at which it ended the episode.
         self._goes_on_up_to, self._ends_from = -np.inf, np.inf
@@ -52,6 +52,10 @@ class EndRule:
     def undecided(self) -> bool:
         return not (self._by_reward.ended or self._by_reward.continued or self.function_ends)
 
+    def would_learn_from(self, last_reward: float) -> bool:
+        """Whether an episode that ended with this reward is the first real success, which may change every end."""
+        return self.undecided and last_reward == self.success_reward
+
     @property
     def function_ends(self) -> bool:
         """Whether the function is in use, and has been seen to end an episode."""
@@ -67,24 +71,24 @@ class EndRule:
                 raise
             self.function = None
 
-    def _ask(self, pairs: Pairs, rewards: np.ndarray, audit: bool = False) -> np.ndarray:
+    def _ask(self, pairs: Pairs, rewards: np.ndarray, check_batching: bool = False) -> np.ndarray:
         assert self.function is not None
-        ends = (self.function.audit(pairs) if audit else self.function(pairs)) != 0
+        ends = (self.function.check_batching(pairs) if check_batching else self.function(pairs)) != 0
         self._goes_on_up_to = rewards.max(initial=self._goes_on_up_to, where=~ends)
         self._ends_from = rewards.min(initial=self._ends_from, where=ends)
         return ends
 
-    def review(self, pairs: Pairs, rewards: np.ndarray, reached: slice, ended: np.ndarray, audit: bool) -> None:
+    def learn(self, pairs: Pairs, rewards: np.ndarray, reached: slice, ended: np.ndarray, check_batching: bool) -> None:
         """
         :param pairs: Real steps first, then made-up ones
         :param reached: The pairs whose two goals are equal
         :param ended: Which of the real steps ended their episode
-        :param audit: Whether to compare batched calls with single ones
+        :param check_batching: Whether to compare batched calls with single ones
         """
         if len(self._reached_rewards) < 2:
             self._reached_rewards.update(rewards[reached].tolist())
         if self.function:
-            self._by_function.count(self._ask(pairs, rewards, audit)[: len(ended)], ended)
+            self._by_function.count(self._ask(pairs, rewards, check_batching)[: len(ended)], ended)
             if self._by_function.refuted and not self.function.explicit:
                 self.function = None
         rewards = rewards[: len(ended)]

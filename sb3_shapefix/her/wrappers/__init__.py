@@ -1,0 +1,1 @@
+"""Undoing what wrappers do to goals, so that `compute_reward` gets them as its env made them."""
