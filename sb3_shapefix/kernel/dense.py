@@ -1,7 +1,7 @@
 """Fully connected layers in NumPy, forward and back, on the memory of torch's parameters."""
 
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -58,16 +58,13 @@ def sum_rows(matrix: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
 
 
 class Weight:
-    """A parameter and its gradient, as arrays that share their memory."""
+    """A parameter, and an array that shares its memory."""
 
-    def __init__(self, parameter: th.Tensor) -> None:
-        self.parameter = parameter
-        self.data = parameter.detach().numpy()
+    #: Where a backward pass writes. A KernelOptimizer provides it.
+    grad: np.ndarray
 
-    @cached_property
-    def grad(self) -> np.ndarray:
-        assert self.parameter.grad is not None
-        return self.parameter.grad.numpy()
+    def __init__(self, parameter: th.Tensor, name: str) -> None:
+        self.parameter, self.name, self.data = parameter, name, parameter.detach().numpy()
 
 
 class Activation(NamedTuple):

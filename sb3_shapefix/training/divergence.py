@@ -1,25 +1,27 @@
 """Trace NaN or infinity back to the earliest place that shows it."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_shapefix.errors import DivergenceError
-from sb3_shapefix.kernel.actor_critic import NonFiniteOutput
+from sb3_shapefix.kernel.finite import POLICY_OUTPUT, NonFinite
 
-POLICY_OUTPUT = "the policy's action distribution"
-_FROM_DATA = "Check the env, its wrappers, and any callback that edits the rollout buffer."
+_FROM_DATA = "Check the env, its wrappers, and any callback that edits the buffer."
 _FROM_TRAINING = "Lower the learning rate, or scale the observations and rewards, for instance with VecNormalize."
 _FROM_WEIGHTS = "Load an earlier checkpoint."
 
-
-def is_non_finite_output(error: Exception) -> bool:
-    """Whether ``error`` is the kernel's, or torch's, refusal to make a distribution out of NaN."""
-    return isinstance(error, NonFiniteOutput) or str(error).startswith("Expected parameter ")
+#: Arrays, tensors, numbers or dicts of them, under the names that an error would give them
+Suspects = Mapping[str, object]
 
 
-def _suspects(model: Any, inputs: dict[str, Any], results: dict[str, Any]) -> Iterator[tuple[str, Any, str]]:
+def is_non_finite(error: Exception) -> bool:
+    """Whether ``error`` is ours, or torch's refusal to make a distribution. Ask only of the policy's own errors."""
+    return isinstance(error, NonFinite) or str(error).startswith("Expected parameter ")
+
+
+def _suspects(model: BaseAlgorithm, inputs: Suspects, results: Suspects) -> Iterator[tuple[str, object, str]]:
     for name, value in inputs.items():
         if isinstance(value, dict):
             yield from ((f"{name}[{key!r}]", part, _FROM_DATA) for key, part in value.items())
@@ -28,18 +30,20 @@ def _suspects(model: Any, inputs: dict[str, Any], results: dict[str, Any]) -> It
     parameters = dict(model.policy.named_parameters())
     yield from ((f"the parameter {name}", value, _FROM_WEIGHTS) for name, value in parameters.items())
     yield from ((name, value, _FROM_TRAINING) for name, value in results.items())
+    yield from ((f"the gradient of {name}", value.grad, _FROM_TRAINING) for name, value in parameters.items())
 
 
-def diverged(model: Any, call: str, inputs: dict[str, Any], results: dict[str, Any], last: str) -> DivergenceError:
+def diverged(model: BaseAlgorithm, call: str, error: Exception, inputs: Suspects, results: Suspects) -> DivergenceError:
     """
-    Make the error for the first non-finite value among ``inputs``, the policy's parameters and ``results``.
+    Make the error for the first non-finite value among ``inputs``, the parameters, ``results`` and the gradients.
 
     :param call: The method that failed
-    :param last: What to name if they are all finite
+    :param error: One for which :func:`is_non_finite` holds
     """
-    source, remedy = last, _FROM_TRAINING
+    source, remedy = str(error) if isinstance(error, NonFinite) else POLICY_OUTPUT, _FROM_TRAINING
     for name, value, advice in _suspects(model, inputs, results):
-        if value is not None and not th.as_tensor(value).isfinite().all():
+        tensor = None if value is None else th.as_tensor(value, device="cpu")
+        if tensor is not None and not tensor.to_dense().isfinite().all():
             source, remedy = name, advice
             break
     return DivergenceError(

@@ -1,149 +1,151 @@
-"""Step a stock ``torch.optim.Adam`` faster than it does, and leave its state as it would have itself."""
+"""The optimizer step of every algorithm, with gradient clipping and the one guard against NaN."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch as th
+from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-_VARIANTS = ("amsgrad", "maximize", "capturable", "differentiable", "fused", "decoupled_weight_decay")
-_STATE = ("exp_avg", "exp_avg_sq", "step")
-# Up to about this many weights, the cost of a step is in the calls and not in the arithmetic.
-_JOIN_LIMIT = 2**16
+from sb3_shapefix.kernel.dense import Weight
+from sb3_shapefix.kernel.fingerprint import Fingerprint
+from sb3_shapefix.kernel.finite import NonFinite
+from sb3_shapefix.kernel.translate import Translator
+from sb3_shapefix.overrides import uses_default_methods
+from sb3_shapefix.training.packing import is_dense, joined, pack, split_like
+from sb3_shapefix.training.update_rules import Tensors, UpdateRule, rule_of
+
+# NumPy's BLAS would start threads of its own for a longer vector.
+_SHORT_VECTOR = 10_000
 
 
-def is_stock(optimizer: Any) -> bool:
-    """Whether ``optimizer`` is one of torch's own, and no code of the user's runs when it steps."""
-    return (
-        type(optimizer).__module__.startswith("torch.optim.")
-        and not {"step", "zero_grad"} & vars(optimizer).keys()
-        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-        and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
-    )
+def _clip_factor(norm: float, max_norm: float | None) -> float:
+    """What to scale a gradient with this norm by. Every gradient passes this guard before it is applied."""
+    if not math.isfinite(norm):
+        raise NonFinite("the gradient's norm")
+    return 1.0 if max_norm is None else min(max_norm / (norm + 1e-6), 1.0)
 
 
-def is_plain(optimizer: Any) -> bool:
-    """Whether ``optimizer`` is torch's Adam, with none of the options that change its rule."""
-    return (
-        type(optimizer) is th.optim.Adam
-        and is_stock(optimizer)
-        and not any(group.get(variant) for group in optimizer.param_groups for variant in _VARIANTS)
-    )
+def _hook_tables(optimizer: Optimizer) -> list[dict]:
+    own: list[dict] = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
-def _is_dense(tensor: th.Tensor) -> bool:
-    """The fused routine walks through raw memory."""
-    return tensor.is_cpu and tensor.dtype == th.float32 and tensor.layout == th.strided and tensor.is_contiguous()
+def _parameters_of(optimizer: Optimizer) -> Tensors:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _state_of(optimizer: Any, parameters: Sequence[th.Tensor]) -> list[list[th.Tensor]]:
-    """For each name in ``_STATE``, the tensors of ``parameters``. Like Adam, make them when they are first needed."""
-    states = [optimizer.state[parameter] for parameter in parameters]
-    for parameter, state in zip(parameters, states, strict=True):
-        if not state:
-            state.update(step=th.tensor(0.0), exp_avg=th.zeros_like(parameter), exp_avg_sq=th.zeros_like(parameter))
-    return [[state[name] for state in states] for name in _STATE]
-
-
-def fused_step(optimizer: Any) -> None:
-    """``optimizer.step()`` for a plain Adam, by torch's fused routine where that applies."""
-    groups = [(group, [p for p in group["params"] if p.grad is not None]) for group in optimizer.param_groups]
-    if not all(_is_dense(p) and _is_dense(p.grad) for _, parameters in groups for p in parameters):
-        optimizer.step()
-        return
-    for group, parameters in groups:
-        if not parameters:
-            continue
-        exp_avgs, exp_avg_sqs, steps = _state_of(optimizer, parameters)
-        th._foreach_add_(steps, 1)
-        th._fused_adam_(
-            parameters,
-            [parameter.grad for parameter in parameters],
-            exp_avgs,
-            exp_avg_sqs,
-            [],
-            steps,
-            lr=float(group["lr"]),
-            beta1=float(group["betas"][0]),
-            beta2=float(group["betas"][1]),
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=False,
-            maximize=False,
-        )
-
-
-def views(vector: th.Tensor, tensors: Sequence[th.Tensor]) -> list[th.Tensor]:
-    """Cut ``vector`` into the shapes of ``tensors``."""
-    parts = vector.split([tensor.numel() for tensor in tensors])
-    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
-
-
-@contextmanager
-def _joined(tensors: Sequence[th.Tensor]) -> Iterator[np.ndarray]:
-    """Keep ``tensors`` in one vector during the block, then give each its own memory back, with the new values."""
-    homes = [tensor.data for tensor in tensors]
-    vector = np.concatenate([home.numpy() for home in homes], axis=None)
-    parts = views(th.from_numpy(vector), tensors)
-    try:
-        for tensor, part in zip(tensors, parts, strict=True):
-            tensor.data = part
-        yield vector
-    finally:
-        for tensor, home, part in zip(tensors, homes, parts, strict=True):
-            tensor.data = home.copy_(part)
-
-
-class JoinedAdam:
+class TorchOptimizer:
     """
-    Steps a small network as one NumPy vector. Torch's routine would wake its threads for every minibatch, and wait
-    milliseconds for them whenever the other cores are busy.
+    Steps any optimizer with the gradients in ``parameter.grad``. Make a new one for each call of ``train``.
 
-    :param cleanup: Gives the parameters and the optimizer's state their own memory back
+    :param parameters: Those whose gradients count in the norm; by default, the optimizer's
     """
 
-    def __init__(self, optimizer: Any, parameters: Sequence[th.Tensor], cleanup: ExitStack) -> None:
-        self.optimizer, self.parameters, self.cleanup = optimizer, parameters, cleanup
-        self.weights = cleanup.enter_context(_joined(parameters))
+    def __init__(self, optimizer: Optimizer, parameters: Iterable[th.Tensor] | None = None) -> None:
+        self.optimizer, self._own_step = optimizer, optimizer.step
+        self._parameters = _parameters_of(optimizer) if parameters is None else list(parameters)
+        self._is_default = uses_default_methods(optimizer, type(optimizer), "step") and not any(_hook_tables(optimizer))
 
-    @staticmethod
-    def fits(optimizer: Any, parameters: Sequence[th.Tensor]) -> bool:
-        """Whether ``parameters`` are few, and share their settings and their number of steps so far."""
-        return (
-            is_plain(optimizer)
-            and len(optimizer.param_groups) == 1
-            and sum(parameter.numel() for parameter in parameters) <= _JOIN_LIMIT
-            and len({float(optimizer.state.get(parameter, {}).get("step", 0)) for parameter in parameters}) == 1
-        )
+    def step(self, max_grad_norm: float | None = None) -> None:
+        """:raises NonFinite: Before anything has changed"""
+        if grads := [grad for parameter in self._parameters if (grad := parameter.grad) is not None]:
+            norms = th._foreach_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])
+            if (factor := _clip_factor(float(th.linalg.vector_norm(th.stack(norms))), max_grad_norm)) < 1:
+                th._foreach_mul_(grads, factor)
+        self._apply_gradients()
 
-    @cached_property
-    def _state(self) -> list[np.ndarray]:
-        return [self.cleanup.enter_context(_joined(tensors)) for tensors in _state_of(self.optimizer, self.parameters)]
+    def _apply_gradients(self) -> None:
+        optimizer, rule = self.optimizer, rule_of(self.optimizer)
+        groups = [(group, [p for p in group["params"] if p.grad is not None]) for group in optimizer.param_groups]
+        dense = all(is_dense(p) and is_dense(p.grad) for _, parameters in groups for p in parameters)
+        if not (rule and dense and self._is_default):
+            self._own_step()
+            return
+        for group, parameters in groups:
+            if parameters:
+                steps, *moments = rule.state_of(optimizer, parameters)
+                th._foreach_add_(steps, 1)
+                rule.apply(group, parameters, [parameter.grad for parameter in parameters], steps, *moments)
 
-    def step(self, grad: np.ndarray) -> None:
-        group = self.optimizer.param_groups[0]
-        beta1, beta2 = map(float, group["betas"])
-        exp_avg, exp_avg_sq, steps = self._state
-        steps += 1
-        if group["weight_decay"]:
-            grad = grad + group["weight_decay"] * self.weights
-        work = grad - exp_avg
-        work *= 1 - beta1
-        exp_avg += work
-        np.square(grad, work)
-        work *= 1 - beta2
-        exp_avg_sq *= beta2
-        exp_avg_sq += work
 
-        # Both bias corrections are folded into the two scalars.
-        step = steps.item(0)
-        correction = math.sqrt(1 - beta2**step)
-        np.sqrt(exp_avg_sq, work)
-        work += group["eps"] * correction
-        np.divide(exp_avg, work, work)
-        work *= float(group["lr"]) * correction / (1 - beta1**step)
-        self.weights -= work
+class _PackedState:
+    """An optimizer's state for some parameters, moved into one vector for each name."""
+
+    def __init__(self, optimizer: Optimizer, rule: UpdateRule, parameters: Tensors) -> None:
+        state = rule.state_of(optimizer, parameters)
+        self.steps, *moments = map(pack, state)
+        self.tensors = [[th.from_numpy(vector)] for vector in (self.steps[:1], *moments)]
+        self.fingerprint = Fingerprint()
+        self.fingerprint.watch_item(vars(optimizer), "state")
+        self.fingerprint.watch_size(optimizer.state)
+        for parameter in parameters:
+            self.fingerprint.watch_item(optimizer.state, parameter)
+            for name in rule.state:
+                self.fingerprint.watch_memory(optimizer.state[parameter], name)
+
+
+class KernelOptimizer(TorchOptimizer):
+    """
+    Gives ``weights`` their ``grad`` arrays, in one vector, and steps ``optimizer`` with what a kernel writes there.
+
+    It lasts as long as the translator's fingerprint holds.
+
+    :raises Unsupported: If autograd and ``optimizer.step`` would do more than give each weight its plain update
+    """
+
+    def __init__(self, translator: Translator, optimizer: Optimizer, weights: Sequence[Weight]) -> None:
+        _require_plain_training(translator, optimizer, weights)
+        by_parameter = {weight.parameter: weight for weight in weights}
+        super().__init__(optimizer, [parameter for parameter in _parameters_of(optimizer) if parameter in by_parameter])
+        self._grad = np.zeros(sum(weight.data.size for weight in weights), np.float32)
+        for parameter, grad in zip(self._parameters, split_like(self._grad, self._parameters), strict=True):
+            by_parameter[parameter].grad = grad
+        self._grad_tensor = th.from_numpy(self._grad)
+        self._grads = [th.from_numpy(by_parameter[parameter].grad) for parameter in self._parameters]
+        self._vector = joined(self._parameters) if len(optimizer.param_groups) == 1 else None
+        self._state: _PackedState | None = None
+        self._rule: UpdateRule | None = None
+
+    def prepare(self) -> None:
+        """Call this before the steps of each ``train``, as the optimizer's settings and state may have been replaced."""
+        parameters, optimizer = self._parameters, self.optimizer
+        if parameters[0].grad is not self._grads[0]:
+            optimizer.zero_grad()
+            for parameter, grad in zip(parameters, self._grads, strict=True):
+                parameter.grad = grad
+        self._rule = None if self._vector is None else rule_of(optimizer)
+        if self._rule:
+            if self._state is None or not self._state.fingerprint.holds():
+                self._state = _PackedState(optimizer, self._rule, parameters)
+            if len(set(self._state.steps.tolist())) > 1:  # Some have been frozen for a while.
+                self._rule = None
+
+    def step(self, max_grad_norm: float | None = None) -> None:
+        """:raises NonFinite: Before anything has changed"""
+        grad = self._grad if len(self._grad) <= _SHORT_VECTOR else self._grad_tensor
+        if (factor := _clip_factor(math.sqrt(grad.dot(grad)), max_grad_norm)) < 1:  # type: ignore[arg-type]
+            grad *= factor
+        if self._rule and self._state:
+            self._state.steps += 1
+            self._rule.apply(self.optimizer.param_groups[0], [self._vector], [self._grad_tensor], *self._state.tensors)
+        else:
+            self._apply_gradients()
+
+
+def _require_plain_training(translator: Translator, optimizer: Optimizer, weights: Sequence[Weight]) -> None:
+    translator.require_default(optimizer, type(optimizer), "step", "zero_grad")
+    for hooks in _hook_tables(optimizer):
+        translator.require_empty(hooks, f"a step hook on {type(optimizer).__name__}")
+    for container in optimizer.param_groups, *(group["params"] for group in optimizer.param_groups):
+        translator.fingerprint.watch_size(container)
+    remaining = set(_parameters_of(optimizer))
+    for weight in weights:
+        parameter = weight.parameter
+        translator.fingerprint.watch_training_flags(parameter)
+        translator.require(parameter.requires_grad, f"the frozen {weight.name}")
+        hooked = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+        translator.require(not hooked, f"a gradient hook on {weight.name}")
+        translator.require(parameter in remaining, f"{weight.name}, which is tied or missing from the optimizer")
+        remaining.remove(parameter)

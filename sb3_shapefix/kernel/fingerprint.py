@@ -1,0 +1,65 @@
+"""Notice, in a few microseconds, that something a kernel was built from has changed."""
+
+from collections.abc import Sized
+from operator import attrgetter, getitem
+from typing import Any
+
+import torch as th
+
+_training_flags = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+class Fingerprint:
+    """Remembers what it is shown. Weights that change in place do not count, as views of them stay valid."""
+
+    def __init__(self) -> None:
+        # Each group is the arguments of a builtin and then its results, so that `holds` runs no Python loop.
+        self._sizes: tuple[list, ...] = [], []
+        self._items: tuple[list, ...] = [], [], []
+        self._methods: tuple[list, ...] = [], [], []
+        self._addresses: tuple[list, ...] = [], [], []
+        self._flags: tuple[list, ...] = [], []
+        self._seen: set[tuple[int, ...]] = set()
+
+    def _add(self, group: tuple[list, ...], owner: object, *rest: object) -> None:
+        if (entry := (id(group), id(owner), *map(hash, rest[:-1]))) not in self._seen:
+            self._seen.add(entry)
+            for column, value in zip(group, (owner, *rest), strict=True):
+                column.append(value)
+
+    def watch_size(self, container: Sized) -> None:
+        self._add(self._sizes, container, len(container))
+
+    def watch_item(self, container: Any, key: object) -> None:
+        self._add(self._items, container, key, container[key])
+
+    def watch_method(self, cls: type, name: str) -> None:
+        self._add(self._methods, cls, name, getattr(cls, name))
+
+    def watch_memory(self, table: dict, name: str) -> None:
+        """Watch where the tensor ``table[name]`` keeps its values."""
+        self._add(self._addresses, table, name, table[name].data_ptr())
+
+    def watch_training_flags(self, parameter: th.Tensor) -> None:
+        self._add(self._flags, parameter, _training_flags(parameter))
+        for hooks in _training_flags(parameter)[1:]:
+            if hooks is not None:
+                self.watch_size(hooks)
+
+    def holds(self) -> bool:
+        """Whether all that is watched is as it was."""
+        containers, sizes = self._sizes
+        owners, keys, items = self._items
+        classes, names, methods = self._methods
+        tables, slots, addresses = self._addresses
+        parameters, flags = self._flags
+        try:
+            return (
+                [*map(len, containers)] == sizes
+                and [*map(getitem, owners, keys)] == items
+                and [*map(getattr, classes, names)] == methods
+                and [*map(th.Tensor.data_ptr, map(getitem, tables, slots))] == addresses
+                and (not flags or [*map(_training_flags, parameters)] == flags)
+            )
+        except Exception:  # Something is gone, or its replacement cannot even be compared with it.
+            return False
