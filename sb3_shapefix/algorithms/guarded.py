@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 
-from sb3_shapefix.training.divergence import POLICY_OUTPUT, diverged, is_non_finite_output
+from sb3_shapefix.kernel.finite import NonFinite
+from sb3_shapefix.training.divergence import diverged, is_non_finite
 
 _SQUARE_OVERFLOWS = 1.8e19
 
@@ -28,7 +28,7 @@ def _gradient_check(model: BaseAlgorithm, name: str) -> Any:
             th._amp_foreach_non_finite_check_and_unscale_(dense, found, one)
             # A squared error overflows long before its gradient does. That shows in the last layer's bias.
             if found.item() or abs(dense[-1].sum().item()) > _SQUARE_OVERFLOWS:
-                raise diverged(model, "train", {}, {}, f"the gradient of the loss for {name}")
+                raise diverged(model, "train", NonFinite(f"the gradient of the loss for {name}"), {}, {})
 
     return check
 
@@ -51,41 +51,6 @@ class Guarded(BaseAlgorithm):
             try:
                 yield
             except ValueError as error:
-                if not is_non_finite_output(error):
+                if not is_non_finite(error):
                     raise
-                raise diverged(self, "learn", {}, {}, POLICY_OUTPUT) from error
-
-
-class GuardedOnPolicy(Guarded, OnPolicyAlgorithm):
-    """Also closes the two ways in which an on-policy update makes NaN out of good data, or keeps it."""
-
-    normalize_advantage: bool
-
-    def train(self) -> None:
-        storage = [(parameter, parameter.data) for parameter in _parameters(self.policy.optimizer)]
-        try:
-            with self._lone_rows_unnormalized() if self.normalize_advantage else contextlib.nullcontext():
-                super().train()
-        except ValueError:
-            # A line search, as TRPO has, goes round the optimizer and swaps in trial weights.
-            for parameter, data in storage:
-                parameter.data = data
-            raise
-
-    @contextlib.contextmanager
-    def _lone_rows_unnormalized(self) -> Iterator[None]:
-        """The advantage of a minibatch of one has no standard deviation. Leave it as it is, as upstream's PPO does."""
-        buffer: Any = self.rollout_buffer
-        get = buffer.get
-
-        def minibatches(*args: Any, **kwargs: Any) -> Iterator[Any]:
-            for minibatch in get(*args, **kwargs):
-                self.normalize_advantage = minibatch.advantages.numel() > 1
-                yield minibatch
-
-        buffer.get = minibatches
-        try:
-            yield
-        finally:
-            del buffer.get
-            self.normalize_advantage = True
+                raise diverged(self, "learn", error, {}, {}) from error

@@ -7,31 +7,31 @@ import sb3_contrib as contrib
 import stable_baselines3 as sb3
 
 from sb3_shapefix.algorithms.base import BaseMixin
-from sb3_shapefix.algorithms.guarded import GuardedOnPolicy
 from sb3_shapefix.errors import InputError
 from sb3_shapefix.spaces.actions import ActionKind
 from sb3_shapefix.spaces.values import InvalidValue
-from sb3_shapefix.training.on_policy.loop import FastPPO
+from sb3_shapefix.training.on_policy.trpo import TrpoUpdateMixin
+from sb3_shapefix.training.on_policy.update import A2cUpdateMixin, PpoUpdateMixin
 
 
-class PPO(BaseMixin, FastPPO, sb3.PPO, actions=ActionKind.ANY):
+class PPO(BaseMixin, PpoUpdateMixin, sb3.PPO, actions=ActionKind.ANY):
     """Upstream's PPO, faster, for any fixed-size observation and action space."""
 
 
-class RecurrentPPO(BaseMixin, FastPPO, contrib.RecurrentPPO, actions=ActionKind.ANY):
+class RecurrentPPO(BaseMixin, PpoUpdateMixin, contrib.RecurrentPPO, actions=ActionKind.ANY):
     """Upstream's RecurrentPPO, faster, for any fixed-size observation and action space."""
 
 
-class A2C(BaseMixin, GuardedOnPolicy, sb3.A2C, actions=ActionKind.ANY):
-    """Upstream's A2C, for any fixed-size observation and action space."""
+class A2C(BaseMixin, A2cUpdateMixin, sb3.A2C, actions=ActionKind.ANY):
+    """Upstream's A2C, faster, for any fixed-size observation and action space."""
 
 
-class TRPO(BaseMixin, GuardedOnPolicy, contrib.TRPO, actions=ActionKind.ANY):
-    """Upstream's TRPO, for any fixed-size observation and action space."""
+class TRPO(BaseMixin, TrpoUpdateMixin, contrib.TRPO, actions=ActionKind.ANY):
+    """Upstream's TRPO, faster, for any fixed-size observation and action space."""
 
 
-class MaskablePPO(BaseMixin, GuardedOnPolicy, contrib.MaskablePPO, actions=ActionKind.CHOICES):
-    """Upstream's MaskablePPO, for any fixed-size observation space and any tree of discrete actions."""
+class MaskablePPO(BaseMixin, PpoUpdateMixin, contrib.MaskablePPO, actions=ActionKind.CHOICES):
+    """Upstream's MaskablePPO, faster, for any fixed-size observation space and any tree of discrete actions."""
 
     def predict(
         self,

@@ -1,107 +1,120 @@
-"""A stock actor-critic policy in NumPy. On small networks torch's dispatch costs far more than the arithmetic."""
+"""An actor-critic policy in NumPy. On small networks torch's dispatch costs far more than the arithmetic."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from sb3_shapefix.kernel.dense import Mlp, Weight
+from sb3_shapefix.kernel.dense import Mlp
 from sb3_shapefix.kernel.features import Features
+from sb3_shapefix.kernel.finite import finite
 from sb3_shapefix.kernel.heads import Head
 from sb3_shapefix.kernel.lstm import Lstm, restart, step, unroll
-from sb3_shapefix.networks.sequences import Sequences
+from sb3_shapefix.networks.inputs import PolicyInputs
 from sb3_shapefix.type_aliases import LstmState
 
-#: Takes the gradients of the values, of the log-probabilities and of the mean entropy, and writes the parameters'
-Backward = Callable[[np.ndarray, np.ndarray, float], None]
-#: Values and log-probabilities, each ``(n_rows,)``, the mean entropy if it has a closed form, and the way back
-Evaluation = tuple[np.ndarray, np.ndarray, float | None, Backward]
+_FORBIDDEN = np.array(-1e8, np.float32)  # The logit that upstream gives to a masked choice
 
 
-class NonFiniteOutput(Exception):
-    """The actor gave NaN or infinity, so there is no distribution to draw from."""
+class Evaluation(NamedTuple):
+    """
+    What a policy makes of a minibatch.
+
+    :param values: ``(n_rows,)``
+    :param log_prob: ``(n_rows,)``
+    :param entropy: The mean, or None if it has no closed form
+    :param backward: Takes the gradients of those three, and writes the parameters'
+    """
+
+    values: np.ndarray
+    log_prob: np.ndarray
+    entropy: float | None
+    backward: Callable[[np.ndarray, np.ndarray, float], None]
 
 
-def finite(output: np.ndarray) -> np.ndarray:
-    """Return ``output``, unless it holds NaN or infinity."""
-    if not math.isfinite(np.vdot(output, output)) and not np.isfinite(output).all():
-        raise NonFiniteOutput
-    return output
+class Decision(NamedTuple):
+    """Actions of shape ``(n_rows, n_columns)``, the output and the input of ``action_net``, and the next state."""
+
+    actions: np.ndarray
+    out: np.ndarray
+    latent: np.ndarray
+    state: LstmState | None
 
 
 @dataclass
-class Kernel:
+class ActorCritic:
     """
     Computes what the policy computes, on the memory of its parameters.
 
     :param actor: From the features, or from the actor's LSTM, to the input of ``head``
     :param critic: From the features, or from an LSTM, to the value
+    :param lstms: None, the actor's, or the actor's and the critic's
     :param shared_lstm: Whether the critic reads the actor's LSTM, which it then does not train
-    :param weights: All that :meth:`evaluate` writes gradients for
+    :param default_predict: Whether the policy overrides nothing that only ``predict`` goes through
     """
 
     features: Features
     actor: Mlp
     critic: Mlp
     head: Head
-    lstm_actor: Lstm | None
-    lstm_critic: Lstm | None
+    lstms: list[Lstm]
     shared_lstm: bool
-    weights: list[Weight]
+    default_predict: bool
 
-    def _actor(self, features: np.ndarray, state: Any, episode_starts: Any) -> tuple[np.ndarray, np.ndarray, Any]:
-        if self.lstm_actor:
-            state = step(self.lstm_actor, features, restart(state, episode_starts))
+    def _advance(self, index: int, features: np.ndarray, inputs: PolicyInputs, side: int) -> LstmState:
+        assert inputs.state is not None, "a recurrent policy needs a recurrent algorithm"
+        return step(self.lstms[index], features, restart(inputs.state[side], inputs.episode_starts))
+
+    @np.errstate(all="ignore")
+    def decide(self, inputs: PolicyInputs, deterministic: bool = False) -> Decision:
+        """The actor's step."""
+        features, state = self.features(inputs.obs), None
+        if self.lstms:
+            state = self._advance(0, features, inputs, 0)
             features = state[0][-1]
         trace = self.actor.forward(features)
-        return finite(trace[-1]), trace[-2], state
+        out, latent = finite(trace[-1]), trace[-2]
+        if inputs.masks is not None:
+            out = np.where(inputs.masks, out, _FORBIDDEN)
+        return Decision(self.head.mode(out) if deterministic else self.head.sample(out, latent), out, latent, state)
 
     @np.errstate(all="ignore")
-    def predict(
-        self, observations: Any, state: Any, episode_starts: Any, deterministic: bool
-    ) -> tuple[np.ndarray, Any]:
-        """Return actions of shape ``(n_rows, n_columns)``, and the actor's next state."""
-        out, latent, state = self._actor(self.features(observations), state, episode_starts)
-        return self.head.mode(out) if deterministic else self.head.sample(out, latent), state
+    def log_prob(self, decision: Decision) -> np.ndarray:
+        return self.head.log_prob(decision.out, decision.latent, decision.actions)
 
     @np.errstate(all="ignore")
-    def act(
-        self, observations: Any, pi: Any, vf: Any, episode_starts: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, LstmState, LstmState]:
-        """``policy.forward``: return actions, values, log-probabilities, and the actor's and critic's next states."""
-        features = self.features(observations)
-        out, latent, pi = self._actor(features, pi, episode_starts)
-        vf = step(self.lstm_critic, features, restart(vf, episode_starts)) if self.lstm_critic else pi
-        values = self.critic.forward(vf[0][-1] if self.lstm_critic or self.shared_lstm else features)[-1]
-        actions = self.head.sample(out, latent)
-        return actions, values, self.head.log_prob(out, latent, actions), pi, vf
+    def values(self, inputs: PolicyInputs, actor_state: LstmState | None = None) -> tuple[np.ndarray, LstmState | None]:
+        """
+        The critic's step: return values of shape ``(n_rows, 1)``, and its next state.
 
-    @np.errstate(all="ignore")
-    def predict_values(self, observations: Any, state: Any, episode_starts: np.ndarray) -> np.ndarray:
-        """Return values of shape ``(n_rows, 1)``."""
-        features = self.features(observations)
-        if lstm := self.lstm_actor if self.shared_lstm else self.lstm_critic:
-            features = step(lstm, features, restart(state, episode_starts))[0][-1]
-        return self.critic.forward(features)[-1]
+        :param actor_state: The actor's next state, if it has taken this step
+        """
+        features, state = self.features(inputs.obs), actor_state
+        if len(self.lstms) == 2 or self.shared_lstm:
+            if state is None or not self.shared_lstm:
+                state = self._advance(-1, features, inputs, 1)
+            features = state[0][-1]
+        return self.critic.forward(features)[-1], state
 
-    def evaluate(self, observations: Any, actions: np.ndarray, sequences: Sequences | None) -> Evaluation:
+    def evaluate(self, inputs: PolicyInputs, actions: np.ndarray) -> Evaluation:
         """``policy.evaluate_actions``, on rows without padding."""
-        latent_pi = latent_vf = features = self.features(observations)
-        lstms = [lstm for lstm in (self.lstm_actor, self.lstm_critic) if lstm]
+        latent_pi = latent_vf = features = self.features(inputs.obs)
+        lstms, masks = self.lstms, inputs.masks
         if lstms:
-            assert sequences is not None
-            states = [restart(state, sequences.episode_starts) for state in (sequences.pi, sequences.vf)[: len(lstms)]]
-            latents, lstm_backward = unroll(lstms, features, states, sequences.lengths)
-            latent_pi, latent_vf = latents[0], latents[-1] if self.lstm_critic or self.shared_lstm else features
+            assert inputs.state is not None and inputs.lengths is not None
+            states = [restart(state, inputs.episode_starts) for state in inputs.state[: len(lstms)]]
+            latents, lstm_backward = unroll(lstms, features, states, inputs.lengths)
+            latent_pi, latent_vf = latents[0], latents[-1] if len(lstms) == 2 or self.shared_lstm else features
         actor, critic = self.actor.forward(latent_pi), self.critic.forward(latent_vf)
-        log_prob, entropy, head_backward = self.head.evaluate(actor[-1], actor[-2], actions)
+        out = actor[-1] if masks is None else np.where(masks, actor[-1], _FORBIDDEN)
+        log_prob, entropy, head_backward = self.head.evaluate(out, actor[-2], actions)
 
         def backward(d_values: np.ndarray, d_log_prob: np.ndarray, d_entropy: float) -> None:
+            d_out = head_backward(d_log_prob, d_entropy)
+            d_latent_pi = self.actor.backward(actor, d_out if masks is None else d_out * masks, to_input=bool(lstms))
             d_latent_vf = self.critic.backward(critic, d_values[:, None], to_input=len(lstms) == 2)
-            d_latent_pi = self.actor.backward(actor, head_backward(d_log_prob, d_entropy), to_input=bool(lstms))
             if lstms:
                 lstm_backward([d_latent_pi, d_latent_vf][: len(lstms)])
 
-        return critic[-1][:, 0], log_prob, entropy, backward
+        return Evaluation(critic[-1][:, 0], log_prob, entropy, backward)

@@ -8,10 +8,11 @@ Noise comes from torch, drawn as ``torch.distributions`` draws it, so that a see
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 
 from sb3_shapefix.kernel.dense import ONE, ZERO, Weight, matmul, sum_rows
 
@@ -92,22 +93,22 @@ class Gaussian:
 class StateDependentGaussian(Gaussian):
     """``StateDependentNoiseDistribution`` (gSDE) without squashing. ``policy.reset_noise`` draws its noise."""
 
-    def __init__(self, log_std: Weight, distribution: Any) -> None:
+    def __init__(self, log_std: Weight, distribution: StateDependentNoiseDistribution) -> None:
         super().__init__(log_std)
-        self.distribution = distribution
+        self.settings = vars(distribution)
 
     def _log_scale(self, latent: np.ndarray) -> np.ndarray:
-        return 0.5 * np.log(matmul(latent * latent, np.exp(2 * self.log_std.data)) + self.distribution.epsilon)
+        return 0.5 * np.log(matmul(latent * latent, np.exp(2 * self.log_std.data)) + self.settings["epsilon"])
 
     def _backward_scale(self, latent: np.ndarray, log_scale: np.ndarray, grad: np.ndarray) -> None:
         matmul((latent * latent).T, grad * np.exp(-2 * log_scale), self.log_std.grad)
         self.log_std.grad[:] *= np.exp(2 * self.log_std.data)
 
     def sample(self, out: np.ndarray, latent: np.ndarray) -> np.ndarray:
-        per_env = self.distribution.exploration_matrices
+        per_env = self.settings["exploration_matrices"]
         if 1 < len(latent) == len(per_env):
             return out + (latent[:, None] @ per_env.detach().numpy())[:, 0]
-        return out + matmul(latent, self.distribution.exploration_mat.detach().numpy())
+        return out + matmul(latent, self.settings["exploration_mat"].detach().numpy())
 
 
 class Categorical:
@@ -124,8 +125,8 @@ class Categorical:
     def _normalize(out: np.ndarray) -> np.ndarray:
         if out.size <= 256:  # One call, but a slow one for each number
             return out - np.logaddexp.reduce(out, axis=1, keepdims=True)
-        shifted = out - out.max(axis=1, keepdims=True)
-        return shifted - np.log(sum_rows(np.exp(shifted).T))[:, None]
+        largest = out.max(axis=1, keepdims=True)
+        return out - (largest + np.log(sum_rows(np.exp(out - largest).T))[:, None])
 
     def log_prob(self, out: np.ndarray, latent: np.ndarray, actions: np.ndarray) -> np.ndarray:
         return self._normalize(out)[_row_numbers(len(out)), actions[:, 0].astype(np.intp, copy=False)]
@@ -144,6 +145,14 @@ class Categorical:
             return grad
 
         return log_probs.take(chosen), -float(np.vdot(probs, log_probs)) / len(out), backward
+
+
+class MaskedCategorical(Categorical):
+    """``MaskableCategoricalDistribution``, on logits that are masked already."""
+
+    def sample(self, out: np.ndarray, latent: np.ndarray) -> np.ndarray:
+        # Where all is forbidden, the logits are so far below zero that they would swallow the noise.
+        return super().sample(self._normalize(out), latent)
 
 
 class Bernoulli:
@@ -180,7 +189,7 @@ class Joint:
     """
 
     def __init__(self, parts: list[tuple[Head, int, int]]) -> None:
-        self.parts: list[tuple[Head, Any, Any]] = []
+        self.parts: list[tuple[Head, tuple[slice, slice], tuple[slice, slice]]] = []
         output = action = 0
         for head, n_outputs, n_actions in parts:
             self.parts.append((head, np.s_[:, output : output + n_outputs], np.s_[:, action : action + n_actions]))

@@ -1,12 +1,29 @@
 """An LSTM in NumPy, forward and back, over sequences of unequal length and without padding."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+import torch as th
 
-from sb3_shapefix.kernel.dense import ONE, Weight, interleaved, matmul, sum_rows
+from sb3_shapefix.kernel.dense import ONE, Weight, matmul, sum_rows
+from sb3_shapefix.networks.inputs import State
 from sb3_shapefix.type_aliases import LstmState
+
+# Beyond this many multiply-adds NumPy's BLAS starts threads of its own, so torch takes over.
+_NUMPY_LIMIT = 400_000
+
+
+def _interleaved(matrices: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Make a function from ``(n_rows * n_matrices, width)`` that multiplies row ``i`` by matrix ``i % n_matrices``."""
+    tensor, shape = th.from_numpy(matrices), (-1, *matrices.shape[:2])
+    most_rows = len(matrices) * _NUMPY_LIMIT / matrices[0].size
+
+    def multiply(rows: np.ndarray) -> np.ndarray:
+        left = rows.reshape(shape).swapaxes(0, 1)
+        product = left @ matrices if len(rows) < most_rows else th.bmm(th.from_numpy(left), tensor).numpy()
+        return product.swapaxes(0, 1).reshape(len(rows), -1)
+
+    return multiply
 
 
 class Packing:
@@ -69,7 +86,7 @@ class LstmLayer:
 #: An ``nn.LSTM`` with biases, in one direction, without dropout or projections
 Lstm = list[LstmLayer]
 #: Takes the gradients of the outputs, and writes those of the weights
-Backward = Callable[[list[np.ndarray]], Any]
+Backward = Callable[[list[np.ndarray]], list[np.ndarray]]
 
 
 def step(lstm: Lstm, x: np.ndarray, state: LstmState) -> LstmState:
@@ -104,7 +121,7 @@ def _unroll_layer(
         hidden[k:first:n_twins], cell[k:first:n_twins] = initial[k]
 
     new_hidden, new_cell = hidden[first:], cell[first:]
-    recur = interleaved(weights.swapaxes(1, 2))
+    recur = _interleaved(weights.swapaxes(1, 2))
     squashed_steps = []
     for rows, before in steps:
         current = gates[rows]
@@ -131,7 +148,7 @@ def _unroll_layer(
         d_new_hidden, d_new_cell = d_hidden[first:], d_cell[first:]
         for k, grad in enumerate(grads):
             d_new_hidden[k::n_twins] = grad
-        recur = interleaved(weights)
+        recur = _interleaved(weights)
         for rows, before in reversed(steps):
             d_h, d_c, cell_gates, output_gate = (
                 d_new_hidden[rows],
@@ -175,19 +192,21 @@ def unroll(
         flow, way_back = _unroll_layer(twins, flow, initial, packing)
         ways_back.append(way_back)
 
-    def backward(grads: list[np.ndarray]) -> None:
+    def backward(grads: list[np.ndarray]) -> list[np.ndarray]:
         grads = [grad[packing.rows] for grad in grads]
         for depth in reversed(range(len(ways_back))):
             d_gates = ways_back[depth](grads)
             if depth:
                 grads = [matmul(grad, lstm[depth].weight_ih.data) for grad, lstm in zip(d_gates, lstms, strict=True)]
+        return grads
 
     return [output[packing.inverse] for output in flow], backward
 
 
-def restart(state: LstmState, episode_starts: np.ndarray) -> LstmState:
-    """Zero the state of the sequences that start an episode."""
-    if not np.count_nonzero(episode_starts):
-        return state
+def restart(state: State, episode_starts: np.ndarray | None) -> LstmState:
+    """``state`` as arrays, zeroed for the sequences that start an episode."""
+    hidden, cell = (part if isinstance(part, np.ndarray) else part.numpy() for part in state)
+    if episode_starts is None or not np.count_nonzero(episode_starts):
+        return hidden, cell
     keep = np.subtract(ONE, episode_starts, dtype=np.float32)[:, None]
-    return state[0] * keep, state[1] * keep
+    return hidden * keep, cell * keep

@@ -67,7 +67,7 @@ class Translator:
         for key, value in attributes.items():
             # Tensors and distributions are the results of a step, and not settings.
             is_result = value is None or isinstance(value, th.Tensor | th.distributions.Distribution)
-            if not (key.startswith("_") or key == "training" or is_result):
+            if not (key.startswith(("_", "distribution")) or key == "training" or is_result):
                 self.fingerprint.watch_item(attributes, key)
 
     def weight(self, module: nn.Module, name: str) -> Weight:

@@ -1,7 +1,6 @@
 """The joint distribution of an action with continuous and discrete parts."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch as th
 from stable_baselines3.common.distributions import DiagGaussianDistribution
@@ -21,7 +20,7 @@ class Joint(Distribution):
     def _join(continuous: th.Tensor, indices: list[th.Tensor]) -> th.Tensor:
         return th.cat([continuous, th.stack(indices, dim=-1).to(continuous.dtype)], dim=-1)
 
-    def sample(self, sample_shape: Any = ()) -> th.Tensor:
+    def sample(self, sample_shape: th.Size | list[int] | tuple[int, ...] = ()) -> th.Tensor:
         return self._join(self.normal.rsample(sample_shape), [choice.sample(sample_shape) for choice in self.choices])
 
     @property

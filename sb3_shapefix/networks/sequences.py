@@ -1,32 +1,19 @@
 """Run a recurrent policy's own torch code over a minibatch of sequences, with one LSTM call instead of one a step."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch as th
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
+from stable_baselines3.common.policies import BasePolicy
 from torch import nn
 
-from sb3_shapefix.overrides import hook_tables, uses_default_methods
-from sb3_shapefix.type_aliases import LstmState
+from sb3_shapefix.networks.inputs import PolicyInputs, as_tensors
+from sb3_shapefix.overrides import hook_tables, runs_library_code, uses_default_methods
 
-
-class Sequences(NamedTuple):
-    """
-    How the rows of a minibatch form sequences, which lie end to end.
-
-    :param lengths: ``(n_sequences,)``
-    :param episode_starts: ``(n_sequences,)``, 1 where the first row starts an episode; no other row does
-    :param pi: The actor's state before each first row
-    :param vf: The critic's
-    """
-
-    lengths: np.ndarray
-    episode_starts: np.ndarray
-    pi: LstmState
-    vf: LstmState
+Tensors = tuple[th.Tensor, ...]
 
 
 def is_plain(lstm: nn.Module) -> bool:
@@ -52,7 +39,7 @@ class _Padding:
         return padded
 
 
-def _step(features: th.Tensor, lstm_states: Any, lstm: nn.LSTM) -> tuple[th.Tensor, Any]:
+def _step(features: th.Tensor, lstm_states: Tensors, lstm: nn.LSTM) -> tuple[th.Tensor, Tensors]:
     """One step of ``lstm``. On a CPU the module would first repack its weights, which takes longer than the step."""
     states = []
     for hidden, cell, weights in zip(*lstm_states, lstm.all_weights, strict=True):
@@ -62,13 +49,13 @@ def _step(features: th.Tensor, lstm_states: Any, lstm: nn.LSTM) -> tuple[th.Tens
 
 
 @cache
-def _stand_in_class(policy_class: Any) -> type:
+def _stand_in_class(policy_class: type) -> type:
     class StandIn(policy_class):
         __slots__ = ("_padding",)
 
         def _process_sequence(
-            self, features: th.Tensor, lstm_states: Any, episode_starts: th.Tensor, lstm: nn.LSTM
-        ) -> tuple[th.Tensor, Any]:
+            self, features: th.Tensor, lstm_states: Tensors, episode_starts: th.Tensor, lstm: nn.LSTM
+        ) -> tuple[th.Tensor, Tensors]:
             if self._padding:
                 features, episode_starts = self._padding.pad(features), self._padding.pad(episode_starts)
             process = super()._process_sequence
@@ -83,7 +70,7 @@ def _stand_in_class(policy_class: Any) -> type:
             output, lstm_states = process(features, lstm_states, episode_starts, lstm)
             return output.index_select(0, self._padding.rows) if self._padding else output, lstm_states
 
-        def _predict(self, *args: Any, **kwargs: Any) -> tuple[th.Tensor, Any]:
+        def _predict(self, *args: Any, **kwargs: Any) -> tuple[th.Tensor, Tensors]:
             # Before 2.8, upstream clips flat actions against N-D bounds.
             actions, lstm_states = super()._predict(*args, **kwargs)
             return actions.reshape(-1, *self.action_space.shape), lstm_states
@@ -91,34 +78,43 @@ def _stand_in_class(policy_class: Any) -> type:
     return StandIn
 
 
-def stand_in(policy: Any, padding: _Padding | None = None) -> Any:
-    """A second handle on ``policy``: the same attributes, with two methods improved. The policy is not changed."""
-    policy = getattr(policy, "_orig_mod", policy)  # torch.compile wraps it, and compiles only `forward`.
-    handle: Any = object.__new__(_stand_in_class(policy.__class__))
+def unwrapped(policy: BasePolicy) -> BasePolicy:
+    """The policy behind the wrapper of ``torch.compile``, which compiles only ``forward``."""
+    return vars(policy)["_modules"].get("_orig_mod", policy)
+
+
+def stand_in(policy: BasePolicy, padding: _Padding | None = None) -> BasePolicy:
+    """A second handle on a recurrent ``policy``: the same attributes, with two methods improved."""
+    policy = unwrapped(policy)
+    if not isinstance(policy, RecurrentActorCriticPolicy):
+        return policy
+    handle: BasePolicy = object.__new__(_stand_in_class(type(policy)))
     object.__setattr__(handle, "__dict__", vars(policy))
     object.__setattr__(handle, "_padding", padding)
     return handle
 
 
-def evaluate_sequences(
-    policy: Any, observations: Any, actions: th.Tensor, sequences: Sequences
+def evaluate_actions(
+    policy: Any, inputs: PolicyInputs, actions: th.Tensor
 ) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
     """``policy.evaluate_actions`` on rows without padding: return their values, log-probabilities and entropies."""
-    device, lengths = actions.device, sequences.lengths
-    padding = _Padding(lengths, device)
-    starts = np.zeros(len(actions), np.float32)
-    starts[lengths.cumsum() - lengths] = sequences.episode_starts
-    episode_starts = th.as_tensor(starts, device=device)
-    pi, vf = (tuple(th.as_tensor(part, device=device).contiguous() for part in state) for state in sequences[2:])
+    device, lengths = actions.device, inputs.lengths
+    obs = as_tensors(inputs.obs, device)
+    masks = {} if inputs.masks is None else {"action_masks": th.as_tensor(inputs.masks, device=device)}
+    if inputs.state is None or lengths is None:
+        return policy.evaluate_actions(obs, actions, **masks)
 
-    handle = stand_in(policy, padding)
-    if uses_default_methods(handle, RecurrentActorCriticPolicy, "evaluate_actions") and "_process_sequence" not in vars(
-        handle
-    ):
-        return handle.evaluate_actions(observations, actions, RNNStates(pi, vf), episode_starts)
+    starts = np.zeros(len(actions), np.float32)
+    starts[lengths.cumsum() - lengths] = inputs.episode_starts
+    episode_starts, padding = th.as_tensor(starts, device=device), _Padding(lengths, device)
+    state = RNNStates(*(tuple(th.as_tensor(part, device=device).contiguous() for part in s) for s in inputs.state))
+    if runs_library_code(unwrapped(policy), "evaluate_actions") and "_process_sequence" not in vars(policy):
+        policy = stand_in(policy, padding)
+        return policy.evaluate_actions(obs, actions, state, episode_starts, **masks)
 
     # A user's own `evaluate_actions` may rely on upstream's padded layout.
-    values, log_prob, entropy = stand_in(policy).evaluate_actions(
-        padding.pad(observations), padding.pad(actions), RNNStates(pi, vf), padding.pad(episode_starts)
+    policy, pad, real = stand_in(policy), padding.pad, padding.rows
+    values, log_prob, entropy = policy.evaluate_actions(
+        pad(obs), pad(actions), state, pad(episode_starts), **pad(masks)
     )
-    return values.flatten()[padding.rows], log_prob[padding.rows], None if entropy is None else entropy[padding.rows]
+    return values.flatten()[real], log_prob[real], None if entropy is None else entropy[real]

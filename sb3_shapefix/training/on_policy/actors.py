@@ -1,24 +1,34 @@
-"""What the rollout loop asks of a policy, answered by its own torch code or by the NumPy kernel."""
+"""What the rollout loop asks of a policy, answered by its own torch code or by the kernel."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, RecurrentRolloutBuffer
-from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
-from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
-from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 
-from sb3_shapefix.kernel.actor_critic import Kernel, finite
+from sb3_shapefix.kernel.actor_critic import ActorCritic, Decision
+from sb3_shapefix.kernel.finite import finite
+from sb3_shapefix.kernel.lstm import restart
+from sb3_shapefix.networks.inputs import PolicyInputs, as_tensors
 from sb3_shapefix.networks.sequences import stand_in
-from sb3_shapefix.overrides import hook_tables, uses_default_methods
+from sb3_shapefix.overrides import hook_tables, runs_library_code
+from sb3_shapefix.type_aliases import TensorObservation
 
-_RECURRENT_BUFFERS = (RecurrentRolloutBuffer, RecurrentDictRolloutBuffer)
+
+class Step(NamedTuple):
+    """A policy's answer in a rollout, with the actions in their space's shape."""
+
+    obs_tensor: TensorObservation
+    actions: np.ndarray
+    values: th.Tensor
+    log_probs: th.Tensor
+    state: RNNStates | None
 
 
-def bound(policy: Any, actions: np.ndarray) -> np.ndarray:
+def within_bounds(policy: BasePolicy, actions: np.ndarray) -> np.ndarray:
     """Bring a batch of the policy's actions inside a Box. Those of other spaces pass as they are."""
     space = policy.action_space
     if not isinstance(space, spaces.Box):
@@ -28,91 +38,112 @@ def bound(policy: Any, actions: np.ndarray) -> np.ndarray:
     return np.minimum(np.maximum(actions, space.low), space.high)
 
 
-class Actor:
-    """Runs any policy on any device. LSTM states are None unless the policy is recurrent."""
+class TorchActor:
+    """Runs any policy on any device, and fills any buffer."""
 
-    def __init__(self, policy: Any, buffer: RolloutBuffer) -> None:
-        self.policy, self.buffer, self.device = policy, buffer, policy.device
-        self.batch_shape = (-1, *policy.action_space.shape)
+    kernel: ActorCritic | None = None
+
+    def __init__(self, policy: ActorCriticPolicy, buffer: RolloutBuffer, maskable: bool) -> None:
+        self.policy, self.maskable, self.device = policy, maskable, policy.device
+        self.buffer: Any = buffer  # Each kind has its own arrays and arguments.
+        self.action_shape = (-1, *(policy.action_space.shape or ()))
+
+    def _handle(self, inputs: PolicyInputs) -> Any:
         # A hook is handed its module, which must then be the policy itself.
-        if isinstance(policy, RecurrentActorCriticPolicy) and not any(hook_tables(policy)):
-            self.policy = stand_in(policy)
+        return self.policy if inputs.state is None or any(hook_tables(self.policy)) else stand_in(self.policy)
 
-    def _memory(self, lstm_states: Any, episode_starts: np.ndarray) -> tuple:
-        if lstm_states is None:
-            return ()
-        return lstm_states, th.tensor(episode_starts, dtype=th.float32, device=self.device)
+    def _starts(self, inputs: PolicyInputs) -> th.Tensor:
+        return th.tensor(inputs.episode_starts, dtype=th.float32, device=self.device)
 
-    def act(self, obs: Any, lstm_states: Any, episode_starts: np.ndarray) -> tuple[Any, np.ndarray, Any, Any, Any]:
-        """Return the observations as tensors, actions in their space's shape, values, log-probabilities and states."""
-        with th.no_grad():
-            obs_tensor = obs_as_tensor(obs, self.device)
-            actions, values, log_probs, *states = self.policy(obs_tensor, *self._memory(lstm_states, episode_starts))
+    def _masks(self, inputs: PolicyInputs) -> dict[str, np.ndarray | None]:
+        return {"action_masks": inputs.masks} if self.maskable else {}
+
+    @th.no_grad()
+    def act(self, inputs: PolicyInputs) -> Step:
+        obs = as_tensors(inputs.obs, self.device)
+        memory = () if inputs.state is None else (inputs.state, self._starts(inputs))
+        actions, values, log_probs, *state = self._handle(inputs)(obs, *memory, **self._masks(inputs))
         # torch.compile turns off the checks in torch's own distributions.
-        actions = finite(actions.cpu().numpy()).reshape(self.batch_shape)
-        return obs_tensor, actions, values, log_probs, states[0] if states else None
+        actions = finite(actions.cpu().numpy()).reshape(self.action_shape)
+        return Step(obs, actions, values, log_probs, state[0] if state else None)
 
-    def predict_values(self, obs_tensor: Any, lstm_state: Any, episode_starts: np.ndarray) -> th.Tensor:
-        with th.no_grad():
-            return self.policy.predict_values(obs_tensor, *self._memory(lstm_state, episode_starts))
+    @th.no_grad()
+    def predict_values(self, inputs: PolicyInputs) -> th.Tensor:
+        memory = () if inputs.state is None else (inputs.state[1], self._starts(inputs))
+        return self._handle(inputs).predict_values(as_tensors(inputs.obs, self.device), *memory)
 
-    def store(self, step: tuple, values: th.Tensor, log_probs: th.Tensor, lstm_states: Any) -> None:
-        """
-        Add the step that was last acted on to the buffer.
-
-        :param step: Its observations, actions, rewards and episode starts
-        """
-        extras: dict[str, Any] = {} if lstm_states is None else {"lstm_states": lstm_states}
-        self.buffer.add(*step, values, log_probs, **extras)  # type: ignore[call-arg]
+    def store(self, inputs: PolicyInputs, actions: np.ndarray, rewards: np.ndarray, step: Step) -> None:
+        extras = self._masks(inputs) if inputs.state is None else {"lstm_states": inputs.state, **self._masks(inputs)}
+        self.buffer.add(inputs.obs, actions, rewards, inputs.episode_starts, step.values, step.log_probs, **extras)
 
 
-def _arrays(state: Any) -> Any:
-    return state and (state[0].numpy(), state[1].numpy())
+class _DeferredDistribution:
+    """Gives ``policy.action_dist`` the kernel's last step as soon as anyone looks at it, which few callbacks do."""
+
+    def __init__(self, policy: ActorCriticPolicy) -> None:
+        self._distribution, own_class = policy.action_dist, policy.action_dist.__class__
+
+        def look_up(distribution: Any, name: str) -> object:
+            distribution.__class__ = own_class
+            with th.no_grad():
+                policy._get_action_dist_from_latent(th.from_numpy(self._latent))
+            if self._masks is not None:
+                distribution.apply_masking(self._masks)
+            return getattr(distribution, name)
+
+        self._deferring_class = type(own_class.__name__, (own_class,), {"__getattribute__": look_up})
+
+    def defer(self, decision: Decision, masks: np.ndarray | None) -> None:
+        self._latent, self._masks = decision.latent, masks
+        self._distribution.__class__ = self._deferring_class
 
 
-def _tensors(arrays: Any) -> Any:
-    if isinstance(arrays, np.ndarray):
-        return th.from_numpy(arrays)
-    return {key: th.from_numpy(value) for key, value in arrays.items()}
+class KernelActor(TorchActor):
+    """
+    Computes in NumPy. Its tensors are views, so a callback's edits to them count as they do upstream.
 
+    :param observed: Whether a callback may look at the policy
+    """
 
-class KernelActor(Actor):
-    """Computes in NumPy. Its tensors are views, so a callback's edits to them count as they do upstream."""
+    kernel: ActorCritic
 
-    def __init__(self, policy: Any, buffer: RolloutBuffer, kernel: Kernel) -> None:
-        self.kernel, self.buffer, self.batch_shape = kernel, buffer, (-1, *policy.action_space.shape)
-        self.stock_buffer = any(
-            uses_default_methods(buffer, stock, "add") for stock in (RolloutBuffer, DictRolloutBuffer)
-        )
-        # A recurrent buffer's `add` calls the next one, which in a subclass could be a mixin's.
-        self.stock_buffer |= type(buffer) in _RECURRENT_BUFFERS and uses_default_methods(buffer, type(buffer), "add")
+    def __init__(
+        self, policy: ActorCriticPolicy, buffer: RolloutBuffer, maskable: bool, kernel: ActorCritic, observed: bool
+    ) -> None:
+        super().__init__(policy, buffer, maskable)
+        self.kernel, self._default_add = kernel, runs_library_code(buffer, "add")
+        self._distribution = _DeferredDistribution(policy) if observed else None
 
-    def act(self, obs: Any, lstm_states: Any, episode_starts: np.ndarray) -> tuple[Any, np.ndarray, Any, Any, Any]:
-        pi, vf = (None, None) if lstm_states is None else map(_arrays, lstm_states)
-        actions, self.values, self.log_probs, pi, vf = self.kernel.act(obs, pi, vf, episode_starts)
-        if lstm_states is not None:
-            lstm_states = RNNStates(tuple(map(th.from_numpy, pi)), tuple(map(th.from_numpy, vf)))
-        values, log_probs = th.from_numpy(self.values), th.from_numpy(self.log_probs)
-        return _tensors(obs), actions.reshape(self.batch_shape), values, log_probs, lstm_states
+    def act(self, inputs: PolicyInputs) -> Step:
+        decision = self.kernel.decide(inputs)
+        values, critic_state = self.kernel.values(inputs, decision.state)
+        log_probs, state = self.kernel.log_prob(decision), None
+        if decision.state and critic_state:
+            state = RNNStates(tuple(map(th.from_numpy, decision.state)), tuple(map(th.from_numpy, critic_state)))
+        if self._distribution:
+            self._distribution.defer(decision, inputs.masks)
+        obs, actions = as_tensors(inputs.obs, self.device), decision.actions.reshape(self.action_shape)
+        return Step(obs, actions, th.from_numpy(values), th.from_numpy(log_probs), state)
 
-    def predict_values(self, obs_tensor: Any, lstm_state: Any, episode_starts: np.ndarray) -> th.Tensor:
-        return th.from_numpy(self.kernel.predict_values(obs_tensor, _arrays(lstm_state), episode_starts))
+    def predict_values(self, inputs: PolicyInputs) -> th.Tensor:
+        return th.from_numpy(self.kernel.values(inputs)[0])
 
-    def store(self, step: tuple, values: th.Tensor, log_probs: th.Tensor, lstm_states: Any) -> None:
-        if not self.stock_buffer:
-            return super().store(step, values, log_probs, lstm_states)
-        buffer: Any = self.buffer
-        row = buffer.pos
-        obs, actions, buffer.rewards[row], buffer.episode_starts[row] = step
+    def store(self, inputs: PolicyInputs, actions: np.ndarray, rewards: np.ndarray, step: Step) -> None:
+        if not self._default_add:
+            return super().store(inputs, actions, rewards, step)
+        buffer, row, obs = self.buffer, self.buffer.pos, inputs.obs
         if isinstance(obs, dict):
             for key, stored in buffer.observations.items():
                 stored[row] = obs[key].reshape(stored.shape[1:])
         else:
             buffer.observations[row] = obs.reshape(buffer.observations.shape[1:])
         buffer.actions[row] = actions.reshape(buffer.n_envs, -1)
-        buffer.values[row], buffer.log_probs[row] = self.values[:, 0], self.log_probs
-        if lstm_states is not None:
-            buffer.hidden_states_pi[row], buffer.cell_states_pi[row] = _arrays(lstm_states.pi)
-            buffer.hidden_states_vf[row], buffer.cell_states_vf[row] = _arrays(lstm_states.vf)
+        buffer.rewards[row], buffer.episode_starts[row] = rewards, inputs.episode_starts
+        buffer.values[row], buffer.log_probs[row] = step.values.numpy()[:, 0], step.log_probs.numpy()
+        if inputs.masks is not None:
+            buffer.action_masks[row] = inputs.masks
+        if inputs.state is not None:
+            buffer.hidden_states_pi[row], buffer.cell_states_pi[row] = restart(inputs.state[0], None)
+            buffer.hidden_states_vf[row], buffer.cell_states_vf[row] = restart(inputs.state[1], None)
         buffer.pos += 1
         buffer.full = buffer.pos == buffer.buffer_size

@@ -3,9 +3,9 @@
 import math
 import sys
 import warnings
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sb3_shapefix.errors import InputError, ShapefixWarning
 from sb3_shapefix.type_aliases import LstmState
@@ -29,7 +29,7 @@ def warn_of_forgetting() -> None:
     warnings.warn(_FORGETTING, ShapefixWarning, stacklevel=level)
 
 
-def checked_state(state: Any, shape: tuple[int, int, int]) -> LstmState:
+def checked_state(state: tuple[np.ndarray, ...] | None, shape: tuple[int, int, int]) -> LstmState:
     """
     Return ``state`` as two float32 arrays; zeros if it is None.
 
@@ -58,7 +58,7 @@ def checked_state(state: Any, shape: tuple[int, int, int]) -> LstmState:
     return hidden, cell
 
 
-def checked_episode_start(episode_start: Any, n_envs: int) -> np.ndarray:
+def checked_episode_start(episode_start: ArrayLike | None, n_envs: int) -> np.ndarray:
     """Return ``episode_start`` as booleans of shape ``(n_envs,)``; all False if it is None."""
     if episode_start is None:
         return np.zeros(n_envs, bool)
@@ -74,7 +74,7 @@ def checked_episode_start(episode_start: Any, n_envs: int) -> np.ndarray:
     return flags.astype(bool, copy=False)
 
 
-def layout_of(state: Any) -> tuple[int, ...] | None:
+def shape_of(state: object) -> tuple[int, ...] | None:
     """The shape of ``state``'s arrays if it is laid out as upstream's. A policy's own ``predict`` may differ."""
     shapes = [getattr(part, "shape", ()) for part in state] if isinstance(state, tuple) else []
     return shapes[0] if len(shapes) == 2 and shapes[0] == shapes[1] and len(shapes[0]) == 3 else None

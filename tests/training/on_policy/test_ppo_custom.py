@@ -18,8 +18,6 @@ from torch import nn
 from torch.nn.utils import parametrizations
 from twins import NAMES, OURS, UPSTREAM, assert_same, box, learn, make, match, outcome
 
-from sb3_shapefix.kernel.translate import build_kernel
-
 POLICIES = {"PPO": ActorCriticPolicy, "RecurrentPPO": RecurrentActorCriticPolicy}
 
 
@@ -93,7 +91,7 @@ def test_a_hook_on_the_lstm_counts_from_the_next_step():
     def halve(policy):
         policy.lstm_actor.register_forward_hook(lambda module, args, out: (out[0] / 2, out[1]))
 
-    match("RecurrentPPO", lambda model: learn(model, callback=At(halve)), net={"activation_fn": nn.GELU})
+    match("RecurrentPPO", lambda model: learn(model, callback=At(halve)), net={"activation_fn": nn.Softplus})
 
 
 def test_a_global_hook_counts():
@@ -138,7 +136,7 @@ def test_checkpoints_resume_both_ways(name):
         learn(make(first[name]), 1).save(file)
         file.seek(0)
         model = second[name].load(file, make(UPSTREAM[name]).env, device="cpu")
-        assert "_survey" not in vars(model)
+        assert ("_actor_cache" in vars(model)) == (second is OURS)
         outcomes.append(outcome(learn(model, 2, reset_num_timesteps=False)))
     assert_same(outcomes[1], outcomes[0])
     assert_same(outcomes[2], outcomes[0])
@@ -162,7 +160,7 @@ def test_a_subclass_that_only_builds_is_fast(name):
             super()._build(lr_schedule)
             self.unused = nn.Linear(2, 2)
 
-    assert build_kernel(match(name, policy=Policy).policy)
+    assert match(name, policy=Policy).backend.updates == "kernel"
 
 
 def test_an_extractor_with_a_lazy_layer():

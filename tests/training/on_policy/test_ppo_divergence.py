@@ -12,7 +12,7 @@ from sb3_shapefix.errors import DivergenceError
 
 pytestmark = [
     pytest.mark.parametrize("name", NAMES),
-    pytest.mark.parametrize("net", [{}, {"activation_fn": nn.GELU}], ids=["kernel", "autograd"]),
+    pytest.mark.parametrize("net", [{}, {"activation_fn": nn.Softsign}], ids=["kernel", "autograd"]),
 ]
 
 

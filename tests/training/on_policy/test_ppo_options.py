@@ -9,10 +9,9 @@ from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from torch import nn
 from twins import NAMES, OURS, assert_same, box, learn, make, match, outcome
 
-from sb3_shapefix.kernel import dense
-from sb3_shapefix.kernel.translate import build_kernel
+from sb3_shapefix.kernel import dense, lstm
+from sb3_shapefix.kernel.translate import Translator
 from sb3_shapefix.training import optimizers
-from sb3_shapefix.training.on_policy import learners, loop
 
 IMAGE = spaces.Box(0, 255, (1, 36, 36), np.uint8)
 
@@ -48,7 +47,7 @@ KERNEL = {
     "another library's optimizer": {"net": {"optimizer_class": RMSpropTFLike}},
 }
 AUTOGRAD = {
-    "gelu": {"net": {"activation_fn": nn.GELU}},
+    "softplus": {"net": {"activation_fn": nn.Softplus}},
     "gsde variants": {"act": box(2), "use_sde": True, "net": {"full_std": False, "use_expln": True}},
     "no closed-form entropy": {"act": box(2), "use_sde": True, "net": {"squash_output": True, "log_std_init": -2}},
     "cnn": {"obs": IMAGE, "policy": "Cnn", "learning_rate": 1e-5},
@@ -71,39 +70,41 @@ LSTMS = {
 pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
 
 
-@pytest.fixture(params=["kernel", "autograd"])
+@pytest.fixture(params=["kernel", "torch"])
 def either_way(request, monkeypatch):
-    if request.param == "autograd":
-        for module in loop, learners:
-            monkeypatch.setattr(module, "build_kernel", lambda policy: None)
+    """The backend that a policy within the kernel gets."""
+    if request.param == "torch":
+        monkeypatch.setattr(Translator, "features", lambda translator, *args: translator.require(False, "this test"))
+    return request.param
 
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("case", BOTH_WAYS)
 def test_options(name, case, either_way):
-    assert build_kernel(match(name, **BOTH_WAYS[case]).policy)
+    assert match(name, **BOTH_WAYS[case]).backend.updates == either_way
 
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("case", KERNEL)
 def test_options_in_the_kernel(name, case):
-    assert build_kernel(match(name, **KERNEL[case]).policy)
+    assert match(name, **KERNEL[case]).backend.updates == "kernel"
 
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("case", AUTOGRAD)
 def test_options_beyond_the_kernel(name, case):
-    assert build_kernel(match(name, **AUTOGRAD[case]).policy) is None
+    assert match(name, **AUTOGRAD[case]).backend.updates == "torch"
 
 
 @pytest.mark.parametrize("case", PPO_ONLY)
 def test_ppo_options(case, either_way):
-    assert build_kernel(match("PPO", **PPO_ONLY[case]).policy)
+    assert match("PPO", **PPO_ONLY[case]).backend.updates == either_way
 
 
 @pytest.mark.parametrize("case", LSTMS)
 def test_lstm_options(case, either_way):
-    match("RecurrentPPO", net=LSTMS[case])
+    covered = "lstm_kwargs" not in LSTMS[case]
+    assert match("RecurrentPPO", net=LSTMS[case]).backend.updates == (either_way if covered else "torch")
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -113,14 +114,15 @@ def test_target_kl(name, either_way, capsys):
     model = match(name, target_kl=2e-4, n_epochs=6, verbose=1, ignore=ignore)
     stops = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Early stopping")]
     assert stops and stops[: len(stops) // 2] == stops[len(stops) // 2 :]
-    assert model._n_updates < 2 * 6
+    assert model._n_updates < 2 * 6 and model.backend.updates == either_way
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_routes_of_wide_networks(name, monkeypatch):
     monkeypatch.setattr(dense, "_ONE_THREAD", 0)
-    monkeypatch.setattr(optimizers, "_JOIN_LIMIT", 0)
-    assert build_kernel(match(name, act=box(2)).policy)
+    monkeypatch.setattr(optimizers, "_SHORT_VECTOR", 0)
+    monkeypatch.setattr(lstm, "_NUMPY_LIMIT", 0)
+    assert match(name, act=box(2)).backend.updates == "kernel"
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -143,7 +145,7 @@ def test_the_kernel_agrees_with_autograd_where_upstream_cannot_go(name, settings
     expected = outcome(fast)
     plain = make(OURS[name], **settings)
     plain.policy.register_forward_hook(lambda *args: None)
-    assert build_kernel(fast.policy) and not build_kernel(plain.policy)
+    assert (fast.backend, plain.backend) == (("kernel", None), ("torch", "a forward hook on the policy"))
     assert_same(outcome(learn(plain)), expected)
 
 

@@ -23,7 +23,7 @@ CASES = {
     "gsde": {"act": box(2), "use_sde": True},
     "discrete observations": {"obs": spaces.Discrete(4)},
     "dict": {"obs": spaces.Dict(a=spaces.Discrete(3), b=box(2, 2))},
-    "autograd": {"act": box(2), "net": {"activation_fn": nn.GELU}},
+    "autograd": {"act": box(2), "net": {"activation_fn": nn.Softplus}},
 }
 
 
@@ -65,7 +65,7 @@ def test_it_follows_the_policy(name):
 
     seen = [action(model)]
     clone = copy.copy(model)
-    clone.policy, clone._survey = copy.deepcopy([model.policy, model._survey])
+    clone.policy, clone._actor_cache = copy.deepcopy([model.policy, model._actor_cache])
     clone.policy.action_net.bias.data += 0.1
     seen += [action(clone), action(learn(model, 1))]
     model.policy.action_net.bias = nn.Parameter(th.full((2,), 0.3))
