@@ -1,0 +1,207 @@
+"""
+What the wrappers of a VecEnv do to observations: normalising, stacking frames and transposing images.
+
+A checkpoint records it as plain data. :class:`Preprocessor` carries a record out with no env, and
+:mod:`sb3_shapefix.envs.restore` applies one to another VecEnv.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Literal, NamedTuple, TypeAlias, TypedDict, TypeVar, cast
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize, VecTransposeImage
+
+from sb3_shapefix.type_aliases import Observation
+
+T = TypeVar("T")
+#: A value for each key of a Dict observation. The key None stands for an observation that is not a Dict.
+PerKey: TypeAlias = dict[Hashable, T]
+Shape: TypeAlias = tuple[int, ...]
+#: The last stack of frames, under the position of its step in :attr:`Preprocessor.steps`
+Frames: TypeAlias = dict[int, np.ndarray]
+
+
+class Moments(TypedDict):
+    """The fields of a ``RunningMeanStd``."""
+
+    mean: np.ndarray
+    var: np.ndarray
+    count: float
+
+
+class NormalizeRecord(TypedDict):
+    wrapper: Literal["VecNormalize"]
+    training: bool
+    norm_reward: bool
+    clip_obs: float
+    clip_reward: float
+    gamma: float
+    epsilon: float
+    observations: PerKey[Moments]  # empty with norm_obs=False
+    returns: Moments
+
+
+class StackRecord(TypedDict):
+    wrapper: Literal["VecFrameStack"]
+    n_stack: int
+    frame_shapes: PerKey[Shape]
+    channels_first: PerKey[bool]
+
+
+class TransposeRecord(TypedDict):
+    wrapper: Literal["VecTransposeImage"]
+    image_shapes: PerKey[Shape]  # channels last
+
+
+class CustomRecord(TypedDict):
+    """A wrapper that may change observations in a way that cannot be recorded."""
+
+    wrapper: Literal["custom"]
+    name: str
+    changes_space: bool
+
+
+WrapperRecord: TypeAlias = NormalizeRecord | StackRecord | TransposeRecord | CustomRecord
+
+
+class Preprocessing(TypedDict):
+    """Holds only builtins, arrays and a space, so that upstream can unpickle it."""
+
+    observation_space: spaces.Space  # below the first of the wrappers
+    wrappers: list[WrapperRecord]  # the innermost first
+
+
+def per_key(value: T | Mapping[str, T]) -> PerKey[T]:
+    return {**value} if isinstance(value, Mapping) else {None: value}  # type: ignore[dict-item]
+
+
+def shapes_of(space: spaces.Space) -> PerKey[Shape]:
+    return {key: part.shape or () for key, part in per_key(space).items()}
+
+
+def wrappers_of(venv: VecEnv) -> list[VecEnvWrapper]:
+    """The layers of ``venv``, the innermost first."""
+    return [*wrappers_of(venv.venv), venv] if isinstance(venv, VecEnvWrapper) else []
+
+
+def _moments(statistics: RunningMeanStd) -> Moments:
+    return Moments(mean=np.array(statistics.mean), var=np.array(statistics.var), count=float(statistics.count))
+
+
+def record_normalizer(layer: VecNormalize) -> NormalizeRecord:
+    statistics: PerKey[RunningMeanStd] = per_key(layer.obs_rms) if layer.norm_obs else {}
+    keys = statistics if layer.norm_obs_keys is None or not layer.norm_obs else layer.norm_obs_keys
+    return NormalizeRecord(
+        wrapper="VecNormalize",
+        training=bool(layer.training),
+        norm_reward=bool(layer.norm_reward),
+        clip_obs=float(layer.clip_obs),
+        clip_reward=float(layer.clip_reward),
+        gamma=float(layer.gamma),
+        epsilon=float(layer.epsilon),
+        observations={key: _moments(statistics[key]) for key in keys},
+        returns=_moments(layer.ret_rms),
+    )
+
+
+def record_wrapper(layer: VecEnvWrapper) -> WrapperRecord | None:
+    """Return None for a layer that leaves observations as they are, or only checks and encodes them."""
+    below = layer.venv.observation_space
+    if isinstance(layer, VecNormalize):
+        return record_normalizer(layer)
+    if isinstance(layer, VecFrameStack):
+        stack = layer.stacked_obs
+        stacks = per_key(stack.sub_stacked_observations if isinstance(below, spaces.Dict) else stack)
+        first = {key: bool(part.channels_first) for key, part in stacks.items()}
+        return StackRecord(
+            wrapper="VecFrameStack", n_stack=int(stack.n_stack), frame_shapes=shapes_of(below), channels_first=first
+        )
+    if isinstance(layer, VecTransposeImage) and not layer.skip:
+        shapes = shapes_of(below)
+        keys = layer.image_space_keys if isinstance(below, spaces.Dict) else shapes
+        return TransposeRecord(wrapper="VecTransposeImage", image_shapes={key: shapes[key] for key in keys})
+    package = type(layer).__module__.partition(".")[0]
+    if package == "sb3_shapefix" or not isinstance(layer.venv, VecEnv):  # the latter adapts another kind of vector env
+        return None
+    changes_space = layer.observation_space is not below and layer.observation_space != below
+    if package == "stable_baselines3" and not changes_space:
+        return None
+    return CustomRecord(wrapper="custom", name=type(layer).__name__, changes_space=changes_space)
+
+
+def record_preprocessing(venv: VecEnv) -> Preprocessing:
+    """Take a snapshot of the wrappers of ``venv``, with their settings and statistics."""
+    recorded = [(layer, record) for layer in wrappers_of(venv) if (record := record_wrapper(layer))]
+    below = recorded[0][0].venv if recorded else venv
+    return Preprocessing(observation_space=below.observation_space, wrappers=[record for _, record in recorded])
+
+
+def normalizes(preprocessing: Preprocessing | None) -> bool:
+    """Whether observations are normalised."""
+    return preprocessing is not None and any(record.get("observations") for record in preprocessing["wrappers"])
+
+
+def stacks_frames(preprocessing: Preprocessing | None) -> bool:
+    return preprocessing is not None and any("n_stack" in record for record in preprocessing["wrappers"])
+
+
+class Normalize(NamedTuple):
+    mean: np.ndarray
+    std: np.ndarray
+    clip: float
+
+
+class Stack(NamedTuple):
+    n_stack: int
+    axis: int  # from the end, so that a batch axis makes no difference
+    newer: tuple  # the index of all frames but the oldest
+
+
+class Transpose(NamedTuple):
+    """Puts an image's channels first."""
+
+
+Step: TypeAlias = Normalize | Stack | Transpose
+
+
+def _steps(record: WrapperRecord) -> Iterator[tuple[Hashable, Step]]:
+    if record["wrapper"] == "VecNormalize":
+        for key, moments in record["observations"].items():
+            yield key, Normalize(moments["mean"], np.sqrt(moments["var"] + record["epsilon"]), record["clip_obs"])
+    elif record["wrapper"] == "VecFrameStack":
+        for key, shape in record["frame_shapes"].items():
+            axis = -len(shape) if record["channels_first"][key] else -1
+            yield key, Stack(record["n_stack"], axis, (..., slice(shape[axis], None), *[slice(None)] * (-axis - 1)))
+    elif record["wrapper"] == "VecTransposeImage":
+        yield from ((key, Transpose()) for key in record["image_shapes"])
+
+
+class Preprocessor:
+    """Does to an encoded observation, or to a batch, what the recorded wrappers did, with the same arithmetic."""
+
+    def __init__(self, preprocessing: Preprocessing | None) -> None:
+        records = preprocessing["wrappers"] if preprocessing else []
+        #: Each step with the key that it applies to, in order
+        self.steps = [step for record in records for step in _steps(record)]
+
+    def __call__(self, observation: Observation, frames: Frames | None = None) -> tuple[Observation, Frames]:
+        """
+        :param frames: What the last call returned, or None at the start of an episode
+        :return: What the policy sees, and the frames for the next call
+        """
+        arrays = cast(PerKey[np.ndarray], observation.copy() if isinstance(observation, dict) else {None: observation})
+        stacks = {}
+        for position, (key, step) in enumerate(self.steps):
+            array = arrays[key]
+            if type(step) is Normalize:
+                scaled = (array - step.mean) / step.std
+                array = np.minimum(np.maximum(scaled, -step.clip), step.clip).astype(np.float32)
+            elif type(step) is Stack:
+                last = frames[position] if frames else np.zeros_like(array).repeat(step.n_stack, step.axis)
+                array = stacks[position] = np.concatenate((last[step.newer], array), step.axis)
+            else:
+                array = np.moveaxis(array, -1, -3)
+            arrays[key] = array
+        return cast(Observation, arrays.get(None, arrays)), stacks
