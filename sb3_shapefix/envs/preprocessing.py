@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias, TypedDict, TypeVar, cast
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize, VecTransposeImage
 
@@ -136,6 +137,12 @@ def record_preprocessing(venv: VecEnv) -> Preprocessing:
     recorded = [(layer, record) for layer in wrappers_of(venv) if (record := record_wrapper(layer))]
     below = recorded[0][0].venv if recorded else venv
     return Preprocessing(observation_space=below.observation_space, wrappers=[record for _, record in recorded])
+
+
+def preprocessing_of(model: object) -> Preprocessing | None:
+    """The record of a model's env, or else of its checkpoint. A model of upstream's has only the first."""
+    env = model.env if isinstance(model, BaseAlgorithm) else None
+    return getattr(model, "preprocessing", None) if env is None else record_preprocessing(env)
 
 
 def normalizes(preprocessing: Preprocessing | None) -> bool:
