@@ -1,0 +1,1 @@
+"""What all replay buffers share: storing steps, episode boundaries, n-step returns and sampling."""
