@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -9,6 +11,8 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import nn
+
+from sb3_shapefix.networks.padded import WIDTH, FrameEncoder, padded_groups
 
 # The smallest side that survives the three convolutions of NatureCNN.
 _NATURE_MIN_SIDE = 36
@@ -68,6 +72,26 @@ class FittedFlattenExtractor(FlattenExtractor):
         self._features_dim = int(self._features_dim)
 
 
+class IntCombinedExtractor(CombinedExtractor):
+    """CombinedExtractor, with upstream's names for its weights and a Python int for its size."""
+
+    def __init__(self, observation_space: spaces.Dict, *args: Any, **kwargs: Any) -> None:
+        super().__init__(observation_space, *args, **kwargs)
+        self._features_dim = int(self._features_dim)
+
+    def _load_from_state_dict(self, state_dict: dict[str, th.Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # Release 0.1 numbered the CNNs, where upstream names them by key.
+        saved = {name for name in state_dict if name.startswith(f"{prefix}extractors.")}
+        numbered = {
+            f"{prefix}extractors.{index}.{name}": f"{prefix}extractors.{key}.{name}"
+            for index, (key, extractor) in enumerate(self.extractors.items())
+            for name in extractor.state_dict()
+        }
+        if saved == numbered.keys():
+            state_dict.update({new: state_dict.pop(old) for old, new in numbered.items()})
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
 class FittedCombinedExtractor(BaseFeaturesExtractor):
     """
     CombinedExtractor for any key and any size of image.
@@ -96,13 +120,41 @@ class FittedCombinedExtractor(BaseFeaturesExtractor):
         return th.cat([extract(observations[key]) for key, extract in zip(self.keys, self.extractors, strict=True)], 1)
 
 
-def _combined_extractor_takes(space: spaces.Dict, normalized_image: bool, recurrent: bool) -> bool:
+class PaddedExtractor(BaseFeaturesExtractor):
+    """
+    For observations of varying size. Each text, list and graph has its own encoder, and the rest is treated as usual.
+
+    :param cnn_output_dim: The number of features from each image outside a list
+    :param normalized_image: Whether every array of rank 3 outside a list is an image that needs no scaling
+    """
+
+    def __init__(
+        self, observation_space: spaces.Dict, cnn_output_dim: int = 256, normalized_image: bool = False
+    ) -> None:
+        groups = padded_groups(observation_space)
+        make_cnn = partial(FittedCNN, features_dim=WIDTH)
+        parts: list[Any] = [FrameEncoder(key, boxes, make_cnn) for key, boxes in groups.items()]
+        padded = {key for boxes in groups.values() for key in boxes}
+        if fixed := [(key, part) for key, part in observation_space.items() if key not in padded]:
+            parts.append(FittedCombinedExtractor(spaces.Dict(fixed), cnn_output_dim, normalized_image))
+        super().__init__(observation_space, sum(part.features_dim for part in parts))
+        self.parts = nn.ModuleList(parts)
+
+    def forward(self, observations: Mapping[str, th.Tensor]) -> th.Tensor:
+        return th.cat([part(observations) for part in self.parts], dim=1)
+
+
+#: The extractors that take the options of a CNN
+WITH_CNN = (NatureCNN, CombinedExtractor, FittedCNN, IntCombinedExtractor, FittedCombinedExtractor, PaddedExtractor)
+
+
+def _combined_extractor_takes(space: spaces.Dict, normalized_image: bool) -> bool:
     def takes(key: object, part: spaces.Space) -> bool:
         if not isinstance(key, str) or not key or "." in key or hasattr(nn.ModuleDict(), key):
             return False
         if isinstance(part, spaces.Box) and is_image_space(part, normalized_image=normalized_image):
             return _nature_cnn_takes(part, normalized_image)
-        return not (recurrent and isinstance(part, spaces.MultiDiscrete))
+        return True
 
     return all(takes(key, part) for key, part in space.items())
 
@@ -112,11 +164,12 @@ def fitting_extractor(asked: type, space: spaces.Space, normalized_image: bool, 
     if asked not in (FlattenExtractor, NatureCNN, CombinedExtractor):
         return asked
     if isinstance(space, spaces.Dict):
-        return (
-            CombinedExtractor
-            if _combined_extractor_takes(space, normalized_image, recurrent)
-            else FittedCombinedExtractor
-        )
+        if padded_groups(space):
+            return PaddedExtractor
+        if not _combined_extractor_takes(space, normalized_image):
+            return FittedCombinedExtractor
+        needs_int = recurrent and any(isinstance(part, spaces.MultiDiscrete) for part in space.values())
+        return IntCombinedExtractor if needs_int else CombinedExtractor
     wants_cnn = asked is NatureCNN or (asked is CombinedExtractor and is_image_space(space))
     if wants_cnn and isinstance(space, spaces.Box):
         return NatureCNN if _nature_cnn_takes(space, normalized_image) else FittedCNN

@@ -9,11 +9,23 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_shapefix.errors import DivergenceError, UnsupportedSpaceError
+from sb3_shapefix.spaces import one_of
 from sb3_shapefix.spaces.action_spec import ActionSpec, bounded_entries
 from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.reader import Reader
-from sb3_shapefix.spaces.tree import Assembler, categories, is_branch, is_plain_category, leaves, path_name
+from sb3_shapefix.spaces.tree import (
+    MAX_ENCODED_SIZE,
+    ONE_OF,
+    Assembler,
+    categories,
+    is_branch,
+    is_plain_category,
+    leaves,
+    path_name,
+    walk_leaves,
+)
 from sb3_shapefix.spaces.values import all_within
+from sb3_shapefix.spaces.varying import stack_rows
 
 MAX_COMBINATIONS = 100_000
 
@@ -22,9 +34,9 @@ class ActionKind(enum.Enum):
     """What a policy can put out. The value names the algorithms of that kind."""
 
     ANY = "PPO, RecurrentPPO, A2C, TRPO"
-    CONTINUOUS = "SAC, TD3, DDPG, TQC"
+    CONTINUOUS = "SAC, TD3, DDPG, TQC, CrossQ, ARS"
     CHOICES = "MaskablePPO, MaskableRecurrentPPO"
-    ONE_CHOICE = "DQN, QRDQN"
+    ONE_CHOICE = "DQN, QRDQN, ARS"
 
 
 class MixedBox(spaces.Box):
@@ -35,7 +47,7 @@ class MixedBox(spaces.Box):
     """
 
     #: For each column, the ``(selector's column, branch)`` of every OneOf above it. Empty without a OneOf.
-    conditions: tuple[tuple[tuple[int, int], ...], ...] = ()
+    conditions: tuple[one_of.Conditions, ...] = ()
 
     def __init__(self, low: np.ndarray, high: np.ndarray, nvec: np.ndarray) -> None:
         low, high = np.array([np.append(low, 0 * nvec), np.append(high, nvec - 1)], np.float32)
@@ -51,6 +63,8 @@ def why_unsupported(space: spaces.Space, kind: ActionKind) -> str | None:
         return f"it masks discrete actions, but action_space is {space}"
     for path, part in parts if kind in (ActionKind.CONTINUOUS, ActionKind.ONE_CHOICE) else ():
         name, is_box = path_name("action_space", path), isinstance(part, spaces.Box)
+        if isinstance(part, ONE_OF):
+            return f"it cannot choose between spaces, but {name} is a OneOf"
         if is_box != (kind is ActionKind.CONTINUOUS):
             return f"it takes only {'discrete' if is_box else 'Box'} actions, but {name} is {part}"
         if is_box and not bounded_entries(part).all():
@@ -74,13 +88,24 @@ def _upstream_takes(space: spaces.Space, kind: ActionKind) -> bool:
     return bool(plain) and (kind is not ActionKind.ONE_CHOICE or isinstance(space, spaces.Discrete))
 
 
-def _policy_space(spec: ActionSpec, parts: list[spaces.Space]) -> spaces.Space:
+def _policy_space(native: spaces.Space, spec: ActionSpec) -> spaces.Space:
+    if sum(spec.counts.tolist()) > MAX_ENCODED_SIZE:
+        raise UnsupportedSpaceError(
+            f"action_space has {sum(spec.counts.tolist()):,} choices, but the limit on the encoded size of an action "
+            f"is {MAX_ENCODED_SIZE:,}. Split a large Discrete into a MultiDiscrete, or make it a Box of integers."
+        )
+    low = high = np.zeros(0, np.float32)
     if scaling := spec.scaling:
         low, high = np.where(scaling.scaled, [[-1], [1]], [scaling.low, scaling.high]).astype(np.float32)
+    if one_of.has_one_of(native):
+        mixed = MixedBox(low, high, spec.counts)
+        mixed.conditions = one_of.conditions(native, spec)
+        return mixed
+    if scaling:
         return MixedBox(low, high, spec.counts) if len(spec.counts) else spaces.Box(low, high)
     if spec.strides is not None:
         return spaces.Discrete(int(spec.counts.prod()))
-    bits = all(isinstance(part, spaces.MultiBinary) for part in parts)
+    bits = all(isinstance(part, spaces.MultiBinary) for _, part in walk_leaves(native))
     return spaces.MultiBinary(len(spec.counts)) if bits else spaces.MultiDiscrete(spec.counts)
 
 
@@ -102,11 +127,13 @@ class ActionCodec:
         self.native: Any = native
         self.rescale = rescale
         self.identity = _upstream_takes(native, kind)
-        parts = leaves(native, "action_space")
+        #: The space whose leaves ``spec`` describes. It is ``native``, but that each OneOf has become a Tuple.
+        self.expanded = one_of.expand(native)
+        parts = list(walk_leaves(self.expanded))
         self.spec = None if self.identity else ActionSpec.of(parts, kind is ActionKind.ONE_CHOICE, rescale)
-        self.space = _policy_space(self.spec, [part for _, part in parts]) if self.spec else native
+        self.space = _policy_space(native, self.spec) if self.spec else native
         self.continuous = isinstance(self.space, spaces.Box)
-        self._assemble = Assembler(native) if is_branch(native) else None
+        self._assemble = Assembler(self.expanded) if is_branch(self.expanded) else None
         self._scalar_boxes = [i for i, (_, part) in enumerate(parts) if isinstance(part, spaces.Box) and not part.shape]
 
     @cached_property
@@ -120,6 +147,9 @@ class ActionCodec:
     def encode(self, actions: object) -> tuple[np.ndarray, tuple[int, ...]]:
         """Turn one of the env's actions, or a batch, into the policy's. Also return the batch axes."""
         values, batch_shape = self._reader.read_one_or_batch(actions)
+        if self.expanded is not self.native:
+            rows = zip(*values, strict=True) if batch_shape else [values]
+            values = stack_rows([list(one_of.expand_values(self.native, row)) for row in rows])
         encoded = self.spec.encode(values, math.prod(batch_shape)) if self.spec else values[0]
         return np.asarray(encoded, self.space.dtype).reshape(batch_shape + (self.space.shape or ())), batch_shape
 
@@ -142,4 +172,6 @@ class ActionCodec:
         for index in self._scalar_boxes:
             columns[index] = [*map(np.array, columns[index])]
         rows = self._assemble.rows(columns) if count > 1 else [self._assemble([column[0] for column in columns])]
+        if self.expanded is not self.native:
+            rows = [one_of.keep_chosen(self.native, row) for row in rows]
         return np.fromiter(rows, object, count)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_shapefix.spaces.tree import Path, categories, children, is_branch, leaves, path_name, walk
+from sb3_shapefix.spaces.one_of import expand
+from sb3_shapefix.spaces.tree import Path, categories, children, is_branch, path_name, walk, walk_leaves
 from sb3_shapefix.spaces.values import InvalidValue, as_numbers, short_repr
 
 _REMEDY = "Give one flag per choice, which is two for each bit of a MultiBinary."
@@ -41,27 +42,62 @@ def _has_choices(space: spaces.Space) -> bool:
     return not all(is_branch(part) or isinstance(part, spaces.Box) for _, part in walk(space))
 
 
+def _outline(space: spaces.Space) -> str:
+    """What a shaped mask looks like, such as ``{'move': [3 flags], 'aim': [4 flags]}``."""
+    if isinstance(space, spaces.Dict):
+        return "{" + ", ".join(f"{key!r}: {_outline(part)}" for key, part in space.items() if _has_choices(part)) + "}"
+    if isinstance(space, spaces.Tuple):
+        return "(" + " ".join(f"{_outline(part)}," for part in space if _has_choices(part)) + ")"
+    return f"[{categories(space)[1].sum()} flags]"
+
+
+def _declared_order(space: spaces.Space, path: Path = ()) -> Iterator[Path]:
+    """The paths of all nodes, with the keys of each Dict in the order in which it iterates."""
+    yield path
+    for key, part in space.items() if isinstance(space, spaces.Dict) else children(space) or ():
+        yield from _declared_order(part, (*path, key))
+
+
+class SortedMask(np.ndarray):
+    """A flat mask that a MaskReader made, so its order is known. Stacking, indexing and pickling keep the class."""
+
+    __array_priority__ = 1.0
+
+
 class MaskReader:
     """Reads masks that are flat already, or shaped like the actions of ``space`` without their Boxes."""
 
     def __init__(self, space: spaces.Space) -> None:
+        space = expand(space)
         #: The number of choices for each entry of each discrete leaf, by path, in the order of the flat mask
-        self.choices = {path: categories(part)[1] for path, part in leaves(space, "action_space") if _has_choices(part)}
+        self.choices = {path: categories(part)[1] for path, part in walk_leaves(space) if _has_choices(part)}
         self.counts = np.concatenate([np.zeros(0, np.int64), *self.choices.values()])
         self._space, self._size = space, int(self.counts.sum())
+        self._unsorted = [path for path in _declared_order(space) if path in self.choices] != list(self.choices)
 
     def read(self, mask: Any, count: int = 1) -> np.ndarray:
         """Return shape ``(count, choices)``. A batch is a sequence of masks, or one tree of batched leaves."""
+        if self._unsorted:
+            return self._read_any(mask, count).view(SortedMask)
         if type(mask) is np.ndarray and mask.dtype == bool and mask.shape == (self._size,) and count == 1:
             return mask[None].copy()
+        return self._read_any(mask, count)
+
+    def _read_any(self, mask: Any, count: int) -> np.ndarray:
         one_per_env = isinstance(mask, list | np.ndarray) and np.iterable(mask) and len(mask) == count
         if one_per_env and isinstance(mask[0], Mapping | tuple):
-            return np.concatenate([self.read(row) for row in mask])
+            return np.concatenate([self._read_any(row, 1) for row in mask])
         nested = isinstance(mask, tuple | list) and len(mask) > 0 and not np.isscalar(mask[0])
         one_per_part = nested and (isinstance(mask, tuple) or count == 1 != len(mask))
         if isinstance(mask, Mapping) or (one_per_part and isinstance(self._space, spaces.Tuple)):
             return np.hstack(list(self._read_parts(mask, self._space, (), count)))
-        return _flags(mask, "action_space", self.counts, count)
+        flags = _flags(mask, "action_space", self.counts, count)
+        if self._unsorted and not isinstance(mask[0] if isinstance(mask, list | tuple) else mask, SortedMask):
+            raise InvalidValue(
+                "a flat action mask, but the keys of a Dict in action_space are not in sorted order, so the flags "
+                f"could follow either order. Give the mask the shape of the action: {_outline(self._space)}."
+            )
+        return flags
 
     def _read_parts(self, mask: Any, space: spaces.Space, path: Path, count: int) -> Iterator[np.ndarray]:
         if (parts := children(space)) is None:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from sb3_shapefix.spaces.tree import Path, children, leaves, path_name
+from sb3_shapefix.spaces.tree import FIXED_SIZE, Path, children, path_name, walk_leaves
 from sb3_shapefix.spaces.values import InvalidValue, LeafReader, Source, short_repr
+from sb3_shapefix.spaces.varying import is_listed, stack_rows, varying_reader
 
 
 class _Branch(NamedTuple):
@@ -23,9 +24,13 @@ def _branch(space: spaces.Space, path: Path = ()) -> _Branch | None:
     return _Branch(isinstance(space, spaces.Dict), path, {key: _branch(part, (*path, key)) for key, part in parts})
 
 
+def _read_any_leaf(leaf: LeafReader, value: object, batch_shape: tuple[int, ...]) -> object:
+    return leaf.read(value, batch_shape)
+
+
 class Reader:
     """
-    Reads values of ``space`` into one new array per leaf, or raises :class:`InvalidValue`.
+    Reads values of ``space`` into one per leaf, a new array if its size is fixed, or raises :class:`InvalidValue`.
 
     :param verb: How a remedy addresses the source, ``Return`` or ``Pass``
     :param allow_float_values: Let integer Boxes hold floats, as they do above a VecNormalize
@@ -33,6 +38,7 @@ class Reader:
         another shape, so only flat values are reshaped
     :param is_image: Picks the channel-first leaves that may also come channel-last
     :param root: What errors call the value
+    :param declared: What they call its space, if not ``root + "_space"``
     """
 
     def __init__(
@@ -43,36 +49,65 @@ class Reader:
         stacked: bool = False,
         is_image: Callable[[spaces.Space], bool] = lambda space: False,
         root: str = "observation",
+        declared: str = "",
     ) -> None:
-        self._verb, self._root, self._tree = verb, root, _branch(space)
-        self.leaves = [
-            LeafReader(part, self._source(path), allow_float_values, is_image(part), stacked)
-            for path, part in leaves(space, f"{root}_space")
-        ]
+        self._verb, self._names, self._tree = verb, (root, declared or f"{root}_space"), _branch(space)
+
+        def reader_of(path: Path, part: spaces.Space) -> Any:
+            if isinstance(part, FIXED_SIZE):
+                return LeafReader(part, self._source(path), allow_float_values, is_image(part), stacked)
+            return varying_reader(part, self._source(path), Reader)
+
+        self.leaves = [reader_of(*leaf) for leaf in walk_leaves(space)]
+        self.is_tree = self._tree is not None
+        self._fixed = all(isinstance(leaf, LeafReader) for leaf in self.leaves)
+        self._read_leaf: Callable = LeafReader.read if self._fixed else _read_any_leaf
 
     def _source(self, path: Path) -> Source:
-        return Source(path_name(self._root, path), path_name(f"{self._root}_space", path), self._verb)
+        return Source(path_name(self._names[0], path), path_name(self._names[1], path), self._verb)
 
-    def read(self, value: object, batch_shape: tuple[int, ...] = ()) -> list[np.ndarray]:
+    def read(self, value: object, batch_shape: tuple[int, ...] = ()) -> list[Any]:
         """:param batch_shape: ``(n,)`` for a batch of n"""
         if self._tree is None:
             return [self.leaves[0].read(value, batch_shape)]
-        return [*map(LeafReader.read, self.leaves, self._split(value, self._tree, []), repeat(batch_shape))]
+        return [*map(self._read_leaf, self.leaves, self._split(value, self._tree, []), repeat(batch_shape))]
 
-    def split(self, value: object) -> Iterable[tuple[LeafReader, object]]:
+    def split(self, value: object) -> Iterable[tuple[LeafReader, Any]]:
         """Pair each leaf's reader with its part of ``value``, which is still unchecked."""
         return zip(self.leaves, [value] if self._tree is None else self._split(value, self._tree, []), strict=True)
 
-    def read_one_or_batch(self, value: Any) -> tuple[list[np.ndarray], tuple[int, ...]]:
+    def read_one_or_batch(self, value: Any) -> tuple[list[Any], tuple[int, ...]]:
         """Also return the batch axes, ``()`` or ``(n,)``. A batch is a tree of batched leaves, or a list of trees."""
         if self._tree is None and type(value) is np.ndarray and value.shape == self.leaves[0].shape:
             return [self.leaves[0].read(value)], ()
         is_list = isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim == 1)
-        if is_list and self._tree and len(value) and isinstance(value[0], tuple | Mapping):
-            return [*map(np.stack, zip(*map(self.read, value), strict=True))], (len(value),)
+        if (
+            is_list
+            and self._tree
+            and len(value)
+            and isinstance(value[0], tuple | Mapping)
+            and not self.is_single(value)
+        ):
+            return stack_rows([*map(self.read, value)]), (len(value),)
+        if not self._fixed:
+            batch_shape = self._varying_batch_shape(value)
+            return self.read(value, batch_shape), batch_shape
         pairs = [(leaf, part if type(part) is np.ndarray else leaf.numbers(part)) for leaf, part in self.split(value)]
         batch_shape = self._batch_shape(pairs)
         return [leaf.read(array, batch_shape) for leaf, array in pairs], batch_shape
+
+    def is_single(self, value: object) -> bool:
+        """Whether ``value`` has exactly the form of one member of the space."""
+        try:
+            return all(leaf.is_single(part) for leaf, part in self.split(value))
+        except InvalidValue:
+            return False
+
+    def _varying_batch_shape(self, value: object) -> tuple[int, ...]:
+        """A batch is no single member, and some part of it is a sequence of single members."""
+        pairs = list(self.split(value))
+        batches = [part for leaf, part in pairs if is_listed(part) and len(part) and all(map(leaf.is_single, part))]
+        return (len(batches[0]),) if batches and not self.is_single(value) else ()
 
     @staticmethod
     def _batch_shape(pairs: list[tuple[LeafReader, np.ndarray]]) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
-"""Spaces as trees: Dict and Tuple are the branches, the four fixed-size spaces are the leaves."""
+"""Spaces as trees: Dict and Tuple are the branches, and every other space is a leaf."""
 
+import copy
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from operator import itemgetter
@@ -12,9 +13,11 @@ from sb3_shapefix.errors import UnsupportedSpaceError
 
 MAX_DEPTH = 32
 MAX_NODES = 10_000
+MAX_ENCODED_SIZE = 10_000_000
 
 Path = tuple[Hashable, ...]
-LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+FIXED_SIZE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+ONE_OF: Any = getattr(spaces, "OneOf", ())  # Gymnasium has it from 1.0 on
 
 
 class Leaf(NamedTuple):
@@ -32,6 +35,23 @@ def path_name(root: str, path: Path) -> str:
 
 def is_branch(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Dict | spaces.Tuple)
+
+
+def holds_strings(space: spaces.Space) -> bool:
+    """Whether ``space`` is a Text, or a custom space of strings such as MiniGrid's mission."""
+    if isinstance(space, (*FIXED_SIZE, spaces.Dict, spaces.Tuple, spaces.Sequence, spaces.Graph, ONE_OF)):
+        return False
+    if (dtype := getattr(space, "dtype", None)) is not None and np.dtype(dtype).kind != "O":
+        return np.dtype(dtype).kind == "U"
+    try:
+        return isinstance(copy.deepcopy(space).sample(), str)
+    except (NotImplementedError, AttributeError):
+        return False
+
+
+def is_varying(space: spaces.Space) -> bool:
+    """Whether ``space`` is a leaf whose values vary in size."""
+    return isinstance(space, (spaces.Sequence, spaces.Graph, ONE_OF)) or holds_strings(space)
 
 
 def _sort_key(key: Hashable) -> tuple[int, int | np.integer | str]:
@@ -52,28 +72,38 @@ def leaves(space: spaces.Space, root: str = "observation_space") -> list[Leaf]:
 
     :param root: What to call the space if it has to be refused
     """
-    found = []
-    for count, node in enumerate(walk(space)):
-        if len(node.path) > MAX_DEPTH or count > MAX_NODES:
+    for_actions, unsupported = root == "action_space", []
+    for count, (name, depth, part) in enumerate(_all_parts(space, root, 0)):
+        if depth > MAX_DEPTH or count > MAX_NODES:
             raise UnsupportedSpaceError(
                 f"{root} is nested over {MAX_DEPTH} levels deep or has over {MAX_NODES:,} parts. "
                 "Merge parts of one kind into a single Box or MultiDiscrete."
             )
-        if isinstance(node.space, LEAF_TYPES):
-            found.append(node)
-        elif not is_branch(node.space):
-            raise UnsupportedSpaceError(_explain_unsupported(root, node))
-    if not any(np.prod(leaf.space.shape) for leaf in found):
+        if not (is_branch(part) or isinstance(part, (*FIXED_SIZE, ONE_OF)) or (not for_actions and is_varying(part))):
+            unsupported.append(f"{name} is a {type(part).__name__}")
+    if unsupported:
+        kinds = "and OneOf" if for_actions else "OneOf, Sequence, Graph, Text and other spaces of strings"
+        raise UnsupportedSpaceError(
+            f"{', and '.join(unsupported)}, but the parts of {root} can be Box, Discrete, MultiDiscrete, MultiBinary, "
+            f"Dict, Tuple, {kinds}. Write a gymnasium.{'Action' if for_actions else 'Observation'}Wrapper that sets "
+            f"self.{root} to a space of those, and converts each value."
+        )
+    found = list(walk_leaves(space))
+    if not any(not isinstance(part, FIXED_SIZE) or np.prod(part.shape) for _, part in found):
         raise UnsupportedSpaceError(f"{root} holds no values. Give it a Box or Discrete part.")
     return found
 
 
-def _explain_unsupported(root: str, node: Leaf) -> str:
-    wrapper = "ActionWrapper" if root == "action_space" else "ObservationWrapper"
-    return (
-        f"{path_name(root, node.path)} is a {type(node.space).__name__}, but a network needs a fixed size: Box, "
-        f"Discrete, MultiDiscrete or MultiBinary, in any tree of Dict and Tuple. Replace it in a gymnasium.{wrapper}."
-    )
+def _all_parts(space: Any, name: str, depth: int) -> Iterator[tuple[str, int, spaces.Space]]:
+    """The name, depth and space of every node, those inside a Sequence, a Graph and a OneOf included."""
+    yield name, depth, space
+    parts = list(enumerate(space.spaces)) if isinstance(space, ONE_OF) else children(space)
+    for key, part in parts or ():
+        yield from _all_parts(part, path_name(name, (key,)), depth + 1)
+    if isinstance(space, spaces.Sequence | spaces.Graph):
+        for attribute in ("feature_space", "node_space", "edge_space"):
+            if (part := getattr(space, attribute, None)) is not None:
+                yield from _all_parts(part, f"{name}.{attribute}", depth + 1)
 
 
 def walk(space: spaces.Space, path: Path = ()) -> Iterator[Leaf]:
@@ -81,6 +111,11 @@ def walk(space: spaces.Space, path: Path = ()) -> Iterator[Leaf]:
     yield Leaf(path, space)
     for key, child in children(space) or ():
         yield from walk(child, (*path, key))
+
+
+def walk_leaves(space: spaces.Space, path: Path = ()) -> Iterator[Leaf]:
+    """As :func:`leaves`, for a space that has been checked."""
+    return (node for node in walk(space, path) if not is_branch(node.space))
 
 
 def pick(value: Any, path: Path) -> Any:
@@ -146,4 +181,6 @@ def first_difference(root: str, expected: spaces.Space, given: spaces.Space) -> 
 def _outline(space: spaces.Space) -> str | spaces.Space:
     if isinstance(space, spaces.Dict):
         return f"a Dict with the keys {[key for key, _ in children(space) or ()]}"
+    if holds_strings(space) and not isinstance(space, spaces.Text):
+        return "a space of strings"  # all are encoded alike, and few can be compared
     return f"a Tuple of {len(space.spaces)}" if isinstance(space, spaces.Tuple) else space

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from sb3_shapefix.spaces.tree import categories
+from sb3_shapefix.spaces.tree import ONE_OF, categories, holds_strings
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _SHORT = 64
@@ -38,18 +38,40 @@ def as_numbers(value: object) -> np.ndarray | None:
         array = np.array(value)
         if array.dtype.kind == "O":
             array = np.array(array.tolist())
-    except (ValueError, TypeError):
+        if array.dtype.kind == "O":  # such as Decimal, Fraction, and integers beyond 64 bits
+            array = np.array([*map(float, array.ravel())]).reshape(array.shape)
+    except (ValueError, TypeError, OverflowError):
         return None
     return array if array.dtype.kind in "biuf" else None
 
 
+def _cast_numbers(value: object) -> np.ndarray | None:
+    """What else NumPy casts to floats without loss in upstream's buffers: numerals, times, and real complex numbers."""
+    try:
+        array = np.array(value)
+        array = np.array(array.tolist()) if array.dtype.kind == "O" else array
+        if array.dtype.kind == "c":
+            return None if array.imag.any() else array.real
+        return array.astype(np.float64) if array.dtype.kind in "USmM" and not (array != array).any() else None
+    except (ValueError, TypeError):
+        return None
+
+
+def _could_hold(space: spaces.Space, info: object) -> bool:
+    if isinstance(space, spaces.Sequence) and space.stack:
+        return _could_hold(space.feature_space, info)
+    return isinstance(space, spaces.Dict) or (isinstance(info, str) and holds_strings(space))
+
+
 def is_reset_pair(value: object, space: spaces.Space) -> bool:
-    """Whether ``value`` is ``(observation, info)``. A Tuple observation that ends in a Dict is not."""
+    """Whether ``value`` is ``(observation, info)``. An observation that ends in a dict or a text is not."""
     if not (isinstance(value, tuple | list) and len(value) == 2):
         return False
     if not (value[1] is None or isinstance(value[1], Mapping | str)):
         return bool(space.shape) and getattr(value[0], "shape", None) == space.shape
-    if isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict):
+    if isinstance(space, ONE_OF) or (isinstance(space, spaces.Sequence) and not space.stack):
+        return isinstance(value[0], tuple | list) or np.ndim(value[0]) > 0
+    if isinstance(space, spaces.Tuple) and len(space) == 2 and _could_hold(space[1], value[1]):
         return is_reset_pair(value[0], space[0])
     # `(0.5, None)` is a faulty observation, unless the space is a single number.
     return isinstance(value[1], Mapping) or not np.isscalar(value[0]) or space.shape in ((), (1,))
@@ -78,7 +100,7 @@ class LeafReader:
         self.shape: tuple[int, ...] = space.shape
         self.repairs: set[tuple[str, object]] = set()
         self._image, self._stacked, self._dtype = image, stacked, np.dtype(space.dtype.type)
-        self._allow_float_values = allow_float_values and isinstance(space, spaces.Box) and not image
+        self._allow_float_values = allow_float_values and isinstance(space, spaces.Box)
         self._floats = self._dtype.kind == "f"
         self._limit = min(float(np.finfo(self._dtype).max), FLOAT32_MAX) if self._floats else FLOAT32_MAX
         self._last_dtype = self._dtype  # or, for floats, the one that was last converted
@@ -120,7 +142,7 @@ class LeafReader:
 
     def numbers(self, value: object) -> np.ndarray:
         array = as_numbers(value)
-        if array is None:
+        if array is None and (array := _cast_numbers(value)) is None:
             raise InvalidValue(
                 f"{short_repr(value)} as {self.name}, but {self._declared} holds numbers of shape {self.shape}. "
                 f"{self._verb} an array of that shape."
@@ -128,6 +150,11 @@ class LeafReader:
         if not isinstance(value, np.ndarray | np.generic):
             self.repairs.add(("converted from", type(value).__name__))
         return array
+
+    def is_single(self, value: object) -> bool:
+        """Whether ``value`` has exactly the form of one member of the space."""
+        array = as_numbers(value)
+        return array is not None and array.shape == self.shape
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         """Whether one observation of this shape can be read."""

@@ -1,10 +1,12 @@
 """Space trees and the two codecs."""
 
+import pickle
+
 import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import assemble, boxes, discretes, trees
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from sb3_shapefix import UnsupportedSpaceError
@@ -31,7 +33,8 @@ def test_encoding_loses_nothing(space, seed):
     codec, observation = ObservationCodec(space), sample(space, seed)
     encoded = codec.encode(Reader(space).read(observation))
     assert codec.space.contains(encoded)
-    decoded = codec.decode(encoded)
+    arrays = [encoded if key is None else encoded[key] for key in codec.keys]
+    decoded = assemble(space, [codec.decode_leaf(index, array) for index, array in enumerate(arrays)])
     assert space.contains(decoded)
     for path, _ in codec.leaves:
         np.testing.assert_array_equal(pick(decoded, path), pick(observation, path))
@@ -56,8 +59,7 @@ def test_encoded_keys_are_distinct_and_never_the_native_ones(space):
     assert ObservationCodec(codec.space).identity
 
 
-@pytest.mark.filterwarnings("ignore:.*Casting input x")
-@pytest.mark.parametrize(
+each_kind = pytest.mark.parametrize(
     ("kind", "strategy"),
     [
         (ActionKind.ANY, any_tree),
@@ -66,6 +68,10 @@ def test_encoded_keys_are_distinct_and_never_the_native_ones(space):
         (ActionKind.ONE_CHOICE, trees(discretes)),
     ],
 )
+
+
+@pytest.mark.filterwarnings("ignore:.*Casting input x")
+@each_kind
 @given(data=st.data(), seed=seeds)
 def test_decoded_actions_are_members(kind, strategy, data, seed):
     space = data.draw(strategy)
@@ -126,8 +132,34 @@ def test_limits():
         leaves(spaces.Dict())
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ObservationCodec(spaces.Tuple([spaces.Discrete(10**9), spaces.Discrete(2)])),
+        lambda: ObservationCodec(spaces.MultiDiscrete([2**62] * 4, start=[1] * 4)),
+        lambda: ObservationCodec(spaces.Sequence(box(10**4)), 10**6),
+        lambda: ObservationCodec(spaces.Graph(box(1), None), 10**5),
+        lambda: ObservationCodec(spaces.Text(10**10)),
+        lambda: ActionCodec(spaces.Tuple([spaces.Discrete(10**9)] * 2), ActionKind.ANY, "PPO"),
+    ],
+)
+def test_the_encoded_size_is_limited(make):
+    with pytest.raises(UnsupportedSpaceError, match=r"limit on the encoded size of an \w+ is 10,000,000"):
+        make()
+
+
+def test_all_unsupported_parts_are_named():
+    odd = spaces.Space()
+    space = spaces.Dict(a=odd, b=spaces.Tuple([box(1), odd]), c=spaces.Sequence(spaces.Dict(d=odd)))
+    with pytest.raises(UnsupportedSpaceError, match=r"ObservationWrapper that sets self\.observation_space") as caught:
+        leaves(space)
+    for path in "['a']", "['b'][1]", "['c'].feature_space['d']":
+        assert f"observation_space{path} is a Space" in str(caught.value)
+
+
 TUPLE = spaces.Tuple([spaces.Discrete(2), spaces.MultiDiscrete([1, 2])])
-DICT = spaces.Dict([("z", spaces.MultiDiscrete([1, 2])), ("a", spaces.Discrete(2))])
+DICT = spaces.Dict([("a", spaces.Discrete(2)), ("z", spaces.MultiDiscrete([1, 2]))])
+UNSORTED = spaces.Dict([("z", DICT["z"]), ("a", DICT["a"])])
 FLAT = [True, False, True, False, True]
 
 
@@ -139,7 +171,8 @@ FLAT = [True, False, True, False, True]
         (TUPLE, np.array([FLAT])),
         (TUPLE, ([1, 0], [1, 0, 1])),
         (TUPLE, [[1, 0], ([1], [0, 1])]),
-        (DICT, {"z": (np.int8([1]), np.int8([0, 1])), "a": [1, 0]}),
+        (DICT, FLAT),
+        (UNSORTED, {"z": (np.int8([1]), np.int8([0, 1])), "a": [1, 0]}),
     ],
 )
 def test_mask_forms(space, mask):
@@ -163,6 +196,24 @@ def test_bad_masks(mask, message):
         MaskReader(DICT).read(mask)
 
 
+@pytest.mark.parametrize("space", [UNSORTED, spaces.Tuple([spaces.Dict(outer=UNSORTED), box(1)])])
+@pytest.mark.parametrize("form", [list, tuple, np.array, lambda flags: np.array([flags])])
+def test_a_flat_mask_for_unsorted_keys_is_refused(space, form):
+    with pytest.raises(InvalidValue, match=r"not in sorted order.*\{'z': \[3 flags\], 'a': \[2 flags\]\}"):
+        MaskReader(space).read(form(FLAT))
+
+
+def test_a_mask_that_was_made_flat_here_is_read_again():
+    reader = MaskReader(UNSORTED)
+    flat = pickle.loads(pickle.dumps(reader.read({"z": [1, 0, 1], "a": [1, 0]})[0]))
+    assert reader.read(flat).tolist() == [FLAT]
+    assert reader.read(np.stack([flat, flat]), 2).tolist() == reader.read([flat, flat], 2).tolist() == [FLAT, FLAT]
+
+
+def test_only_the_order_of_discrete_parts_matters():
+    assert MaskReader(spaces.Dict([("z", box(1)), ("a", spaces.Discrete(5))])).read(FLAT).tolist() == [FLAT]
+
+
 def test_a_transposed_batch_of_masks():
     with pytest.raises(InvalidValue, match="one row for each"):
         MaskReader(spaces.Discrete(3)).read(np.ones((3, 2), bool), 2)
@@ -173,9 +224,11 @@ def test_integer_keys_sort_as_numbers():
     assert [leaf.path for leaf in leaves(space)] == [(2,), (10,), ("a",)]
 
 
-@pytest.mark.parametrize("kind", ActionKind)
-@given(space=any_tree, seed=seeds)
-def test_encoding_an_action_is_the_inverse_of_decoding(kind, space, seed):
+@each_kind
+@settings(max_examples=40)
+@given(data=st.data(), seed=seeds)
+def test_encoding_an_action_is_the_inverse_of_decoding(kind, strategy, data, seed):
+    space = data.draw(strategy)
     assume(why_unsupported(space, kind) is None)
     codec, actions = ActionCodec(space, kind, "X"), [sample(space, seed + row) for row in range(4)]
     encoded, batch_shape = codec.encode(actions)

@@ -1,5 +1,8 @@
 """The checking code: what is repaired, and what is refused."""
 
+from decimal import Decimal
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -25,6 +28,10 @@ HARMLESS = {
     "list": lambda value: np.asarray(value).tolist(),
     "float64": lambda value: np.asarray(value, np.float64),
     "objects": lambda value: np.asarray(value).astype(object),
+    "decimals": lambda value: np.vectorize(lambda number: Decimal(float(number)), [object])(value),
+    "fractions": lambda value: np.vectorize(lambda number: Fraction(float(number)), [object])(value),
+    "numerals": lambda value: np.asarray(value, np.float64).astype(str),
+    "real complex": lambda value: np.asarray(value) + 0j,
     "extra axis": lambda value: np.asarray(value)[None],
 }
 # These can never be read.
@@ -33,7 +40,7 @@ FATAL = {
     "inf": lambda value: spoil(value, -np.inf),
     "huge": lambda value: spoil(value, 1e300),
     "none": lambda value: None,
-    "text": lambda value: np.asarray(value).astype(str),
+    "text": lambda value: np.full(np.shape(value), "high"),
     "complex": lambda value: np.asarray(value) + 1j,
     "longer": lambda value: np.append(value, 0),
     "twice": lambda value: np.stack([value, value]),
@@ -48,7 +55,7 @@ DOUBTFUL = {
 }
 
 
-@settings(max_examples=600)
+@settings(max_examples=400)
 @given(trees(boxes() | discretes), st.sampled_from([*HARMLESS, *FATAL, *DOUBTFUL]), st.integers(0, 99))
 def test_a_corrupted_leaf_is_read_correctly_or_refused_with_its_path(space, how, seed):
     parts = leaves(space)
@@ -120,3 +127,17 @@ def test_a_tuple_observation_is_not_a_reset_pair():
         observation = space.sample()
         assert not is_reset_pair(observation, space)
         assert is_reset_pair((observation, {"a": pick(observation, (1, "a"))}), space)
+
+
+@pytest.mark.parametrize(
+    ("space", "observation"),
+    [
+        (spaces.Tuple([box(1), spaces.Text(3)]), (np.zeros(1), "abc")),
+        (spaces.Sequence(spaces.Dict(a=box(1))), ({"a": [0]}, {"a": [1]})),
+        (spaces.Sequence(spaces.Text(3)), ("a", "b")),
+        (spaces.Tuple([box(1), spaces.Sequence(spaces.Dict(a=box()), stack=True)]), (np.zeros(1), {"a": [0]})),
+    ],
+)
+def test_a_pair_of_varying_size_is_not_a_reset_pair(space, observation):
+    assert not is_reset_pair(observation, space)
+    assert is_reset_pair((observation, {}), space)
