@@ -120,7 +120,7 @@ class TextSpec(NamedTuple):
 
     def encode(self, text: str) -> Arrays:
         if self.tokens:
-            tokens = np.fromiter(map(self.tokens.__getitem__, text), np.int32, len(text))
+            tokens: np.ndarray = np.fromiter(map(self.tokens.__getitem__, text), np.int32, len(text))
         else:
             tokens = np.frombuffer(text.encode(errors="surrogatepass"), np.uint8) + 1
         if len(tokens) > self.max_length:

@@ -89,7 +89,7 @@ def leaves(space: spaces.Space, root: str = "observation_space") -> list[Leaf]:
             f"self.{root} to a space of those, and converts each value."
         )
     found = list(walk_leaves(space))
-    if not any(not isinstance(part, FIXED_SIZE) or np.prod(part.shape) for _, part in found):
+    if all(isinstance(part, FIXED_SIZE) and 0 in (part.shape or ()) for _, part in found):
         raise UnsupportedSpaceError(f"{root} holds no values. Give it a Box or Discrete part.")
     return found
 

@@ -220,5 +220,8 @@ class OneOfReader(VaryingReader):
 
 def varying_reader(space: spaces.Space, source: Source, reader: "type[Reader]") -> VaryingReader:
     """:param reader: Reads the spaces inside ``space``"""
-    kinds = {spaces.Sequence: SequenceReader, spaces.Graph: GraphReader, ONE_OF: OneOfReader}
-    return next((cls for kind, cls in kinds.items() if isinstance(space, kind)), StringReader)(space, source, reader)
+    if isinstance(space, spaces.Sequence):
+        return SequenceReader(space, source, reader)
+    if isinstance(space, spaces.Graph):
+        return GraphReader(space, source, reader)
+    return (OneOfReader if isinstance(space, ONE_OF) else StringReader)(space, source, reader)
