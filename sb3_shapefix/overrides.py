@@ -37,10 +37,3 @@ def global_hook_tables() -> list[dict]:
 def hook_tables(policy: nn.Module) -> list[dict]:
     """Every table in which a hook on ``policy``'s modules can be registered, the global ones included."""
     return global_hook_tables() + [getattr(module, name) for module in policy.modules() for name in HOOK_TABLES]
-
-
-def runs_library_code(instance: object, *methods: str) -> bool:
-    """Whether ``methods`` are a library's own in every class that ``super()`` could lead to, and not patched."""
-    owners = [vars(owner) for owner in (instance, *type(instance).__mro__)]
-    found = [owner[name] for owner in owners for name in methods if name in owner]
-    return all(is_library_function(getattr(function, "__func__", function)) for function in found)

@@ -1,6 +1,7 @@
 """Run the same seeded script on upstream and on this package, and compare all that comes out."""
 
 import copy
+import inspect
 
 import gymnasium as gym
 import numpy as np
@@ -11,10 +12,12 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import sb3_shapefix
+from sb3_shapefix.spaces.masks import MaskReader
 
-UPSTREAM = {"PPO": stable_baselines3.PPO, "RecurrentPPO": sb3_contrib.RecurrentPPO}
+NAMES = ["PPO", "RecurrentPPO"]
+OTHERS = ["A2C", "TRPO", "MaskablePPO"]
+UPSTREAM = {name: getattr(stable_baselines3, name, None) or getattr(sb3_contrib, name) for name in NAMES + OTHERS}
 OURS = {name: getattr(sb3_shapefix, name) for name in UPSTREAM}
-NAMES = list(UPSTREAM)
 
 
 def box(*shape):
@@ -24,15 +27,20 @@ def box(*shape):
 class Noise(gym.Env):
     """Random observations, a reward that depends on the action, and episodes that end both ways."""
 
-    def __init__(self, observation_space, action_space, ends=0.2):
+    def __init__(self, observation_space, action_space, ends=0.2, allowed=0.7):
         self.observation_space, self.action_space = copy.deepcopy(observation_space), action_space
-        self.ends = ends
+        self.ends, self.allowed = ends, allowed
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         if seed is not None:
             self.observation_space.seed(seed)
         return self.observation_space.sample(), {}
+
+    def action_masks(self):
+        """Some of them forbid everything. Those that allow everything draw no random number."""
+        size = MaskReader(self.action_space).counts.sum()
+        return self.np_random.random(size) < self.allowed if self.allowed < 1 else np.ones(size, bool)
 
     def step(self, action):
         assert isinstance(action, tuple) or np.shape(action) == self.action_space.shape
@@ -43,7 +51,7 @@ class Noise(gym.Env):
         return self.observation_space.sample(), reward, luck < self.ends / 2, luck > 1 - self.ends / 2, {}
 
 
-def make(algorithm, obs=None, act=None, n_envs=3, ends=0.2, policy=None, net=(), **settings):
+def make(algorithm, obs=None, act=None, n_envs=3, ends=0.2, allowed=0.7, policy=None, net=(), **settings):
     """A small model of class ``algorithm``; ``net`` goes into its ``policy_kwargs``."""
     obs, act = box(3) if obs is None else obs, spaces.Discrete(3) if act is None else act
     recurrent = issubclass(algorithm, sb3_contrib.RecurrentPPO)
@@ -53,7 +61,11 @@ def make(algorithm, obs=None, act=None, n_envs=3, ends=0.2, policy=None, net=(),
         policy += "LstmPolicy" if recurrent else "Policy"
     net = {"net_arch": [8, 6], **({"lstm_hidden_size": 5} if recurrent else {}), **dict(net)}
     defaults = {"n_steps": 12, "batch_size": 12, "n_epochs": 2, "learning_rate": 3e-3, "ent_coef": 0.02}
-    env = DummyVecEnv([lambda: Noise(obs, act, ends)] * n_envs)
+    # Many steps of conjugate gradients would amplify TRPO's rounding errors.
+    defaults |= {"cg_max_steps": 3, "n_critic_updates": 2}
+    upstream = next(base for base in UPSTREAM.values() if issubclass(algorithm, base))
+    defaults = {name: value for name, value in defaults.items() if name in inspect.signature(upstream).parameters}
+    env = DummyVecEnv([lambda: Noise(obs, act, ends, allowed)] * n_envs)
     return algorithm(policy, env, **{**defaults, "seed": 0, "device": "cpu", "policy_kwargs": net, **settings})
 
 

@@ -16,7 +16,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 from torch.nn.utils import parametrizations
-from twins import NAMES, OURS, UPSTREAM, assert_same, box, learn, make, match, outcome
+from twins import NAMES, OTHERS, OURS, UPSTREAM, assert_same, box, learn, make, match, outcome
 
 POLICIES = {"PPO": ActorCriticPolicy, "RecurrentPPO": RecurrentActorCriticPolicy}
 
@@ -128,7 +128,7 @@ def test_set_parameters(name):
     match(name, script)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + OTHERS)
 def test_checkpoints_resume_both_ways(name):
     outcomes = []
     for first, second in (UPSTREAM, UPSTREAM), (OURS, UPSTREAM), (UPSTREAM, OURS):
@@ -222,7 +222,7 @@ def test_a_compiled_policy(name, monkeypatch):
     match(name, script)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + OTHERS)
 @pytest.mark.parametrize("method", ["train", "collect_rollouts"])
 def test_either_half_can_be_upstream_code(name, method):
     half = type(name, (OURS[name],), {method: getattr(UPSTREAM[name], method)})

@@ -6,8 +6,9 @@ import sb3_contrib
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
-from twins import NAMES, OURS, assert_same, box, learn, make, match, outcome
+from twins import NAMES, OTHERS, OURS, assert_same, box, learn, make, match, outcome
 
 from sb3_shapefix.kernel import dense, lstm
 from sb3_shapefix.kernel.translate import Translator
@@ -67,6 +68,29 @@ LSTMS = {
     "dropout": {"n_lstm_layers": 2, "lstm_kwargs": {"dropout": 0.3}},
 }
 
+OTHER_OPTIONS = {
+    "A2C": {
+        "gsde": BOTH_WAYS["gsde"],
+        "normalized advantages": {"normalize_advantage": True, "act": box(2)},
+        "adam": {"use_rms_prop": False, "net": {"optimizer_kwargs": {"eps": 1e-4}}},
+        "rmsprop settings": {"rms_prop_eps": 1e-3, "learning_rate": lambda left: 3e-3 * left, "max_grad_norm": 1e9},
+    },
+    "TRPO": {
+        "gsde": BOTH_WAYS["gsde"],
+        "box": {"act": box(2), "normalize_advantage": False, "batch_size": 10},
+        "sub-sampling": {"sub_sampling_factor": 2},
+        "backtracking": {"target_kl": 0.3, "cg_damping": 1e-2, "line_search_shrinking_factor": 0.5},
+        "no step found": {"line_search_max_iter": 0},
+    },
+    "MaskablePPO": {
+        "many categories": {"act": spaces.Discrete(40), "clip_range_vf": 0.01},
+        "mostly forbidden": {"act": spaces.Discrete(30), "allowed": 0.03},
+        "no masking": {"script": lambda model: learn(model, use_masking=False)},
+    },
+}
+for options in OTHER_OPTIONS.values():
+    options |= {case: (BOTH_WAYS | PPO_ONLY)[case] for case in ("discrete", "multi-discrete", "multi-binary", "dict")}
+
 pytestmark = pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
 
 
@@ -99,6 +123,21 @@ def test_options_beyond_the_kernel(name, case):
 @pytest.mark.parametrize("case", PPO_ONLY)
 def test_ppo_options(case, either_way):
     assert match("PPO", **PPO_ONLY[case]).backend.updates == either_way
+
+
+@pytest.mark.parametrize(("name", "case"), [(name, case) for name in OTHERS for case in OTHER_OPTIONS[name]])
+def test_options_of_the_other_algorithms(name, case, either_way):
+    assert match(name, **OTHER_OPTIONS[name][case]).backend.updates == either_way
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_shared_extractor_with_weights(name):
+    class Extractor(FlattenExtractor):
+        def __init__(self, observation_space):
+            super().__init__(observation_space)
+            self.flatten = nn.Linear(3, 3)
+
+    assert match(name, net={"features_extractor_class": Extractor}).backend.updates == "torch"
 
 
 @pytest.mark.parametrize("case", LSTMS)
