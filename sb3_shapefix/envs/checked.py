@@ -10,7 +10,7 @@ from stable_baselines3.common.monitor import Monitor
 from sb3_shapefix.envs.api import STEP_RESULT, GymnasiumApi, StepResult
 from sb3_shapefix.errors import EnvContractError
 from sb3_shapefix.spaces.masks import MaskReader
-from sb3_shapefix.spaces.scalars import read_flag, read_reward
+from sb3_shapefix.spaces.scalars import read_reward
 from sb3_shapefix.spaces.values import FLOAT32_MAX, InvalidValue
 from sb3_shapefix.type_aliases import Info
 
@@ -18,9 +18,13 @@ _LIBRARIES = ("gymnasium.", "stable_baselines3.", "sb3_contrib.")
 _UNPACKING_FOUR = "not enough values to unpack (expected 5, got 4)"
 
 
+def _unchanged(observation: object) -> object:
+    return observation
+
+
 def _is_library_code(env: gym.Env) -> bool:
     """Whether the env's calling convention is a library's. A user's wrapper may be written for the old one."""
-    return all(getattr(method, "__module__", "").startswith(_LIBRARIES) for method in (env.reset, env.step))
+    return all(str(getattr(method, "__module__", "")).startswith(_LIBRARIES) for method in (env.reset, env.step))
 
 
 def _translators(env: gym.Env) -> Iterator[tuple[gym.Wrapper, gym.Env, GymnasiumApi]]:
@@ -28,7 +32,7 @@ def _translators(env: gym.Env) -> Iterator[tuple[gym.Wrapper, gym.Env, Gymnasium
     while isinstance(env, gym.Wrapper) and not isinstance(env.env, GymnasiumApi):
         monitor = isinstance(env, Monitor)
         if _is_library_code(env) and (monitor or not _is_library_code(env.env)):
-            yield env, env.env, GymnasiumApi(env.env, float_rewards=monitor)
+            yield env, env.env, GymnasiumApi(env.env, plain_scalars=monitor)
         env = env.env
 
 
@@ -41,8 +45,8 @@ class CheckedEnv(GymnasiumApi):
     :param read: What each observation is passed through. It may raise :class:`InvalidValue`.
     """
 
-    def __init__(self, env: gym.Env, read: Callable[[object], object] = lambda observation: observation) -> None:
-        self._read_observation = read
+    def __init__(self, env: gym.Env, read: Callable[[object], object] | None = None) -> None:
+        self._read_observation = read or _unchanged
         self._translators = list(_translators(env))
         self._steps = 0
         self.mask_reader = MaskReader(env.action_space)
@@ -78,7 +82,7 @@ class CheckedEnv(GymnasiumApi):
             if type(reward) is not float or not -FLOAT32_MAX <= reward <= FLOAT32_MAX:
                 reward = read_reward(reward)
             if terminated is not False or truncated is not False:
-                terminated, truncated = read_flag(terminated, "terminated"), read_flag(truncated, "truncated")
+                terminated, truncated = self._two_flags(terminated, truncated)
             if number == 1:
                 own["_translators"] = [entry for entry in translators if entry[2].needed]
             return self._read_observation(observation), reward, terminated, truncated, info
@@ -93,10 +97,10 @@ class CheckedEnv(GymnasiumApi):
             for wrapper, inner, translator in translators:
                 wrapper.env = inner if wrapper.env is translator else wrapper.env
 
-    def read_action_mask(self) -> np.ndarray:
-        """The env's ``action_masks``, checked and made flat."""
+    def read_action_mask(self, source: object) -> np.ndarray:
+        """Check the env's mask and make it flat. ``source`` is its ``action_masks``: a method, or the mask itself."""
         try:
-            return self.mask_reader.read(self.env.get_wrapper_attr("action_masks")())[0]
+            return self.mask_reader.read(source() if callable(source) else source)[0]
         except InvalidValue as invalid:
             raise self.contract_error("action_masks()", invalid) from None
 

@@ -1,7 +1,7 @@
 """Upstream's DummyVecEnv, with an AdaptEnv on each env and without its deep copies."""
 
 from collections.abc import Callable
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import partial
 
 import gymnasium as gym
@@ -9,14 +9,14 @@ import numpy as np
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3_shapefix.envs.adapt import VecEnvMember, require_alike, single_env
+from sb3_shapefix.envs.adapt import CheckedVecEnv, VecEnvMember, require_alike, single_env
 
 _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
 
 
-class DummyVecEnv(vec_env.DummyVecEnv):
+class DummyVecEnv(CheckedVecEnv, vec_env.DummyVecEnv):
     """
-    Run envs one after another in this process. Any fixed-size space is taken, and every step is checked.
+    Run envs one after another in this process. Any space is taken, and every step is checked.
 
     :param env_fns: Functions that each return a new env
     """
@@ -34,6 +34,7 @@ class DummyVecEnv(vec_env.DummyVecEnv):
         return self._adapted
 
     def reset(self) -> VecEnvObs:
+        self.reset_count += 1
         envs, self.envs = self.envs, self._adapted_envs()
         try:
             return super().reset()
@@ -41,17 +42,29 @@ class DummyVecEnv(vec_env.DummyVecEnv):
             self.envs = envs
 
     def step_wait(self) -> VecEnvStepReturn:
+        actions, rewards, dones, kept_infos = self.actions, self.buf_rews, self.buf_dones, self.buf_infos
+        batch = self.buf_obs.get(None)  # type: ignore[call-overload]
+        save_observation = self._save_obs if batch is None else batch.__setitem__
+        infos = []
         for index, env in enumerate(self._adapted_envs()):
-            observation, reward, terminated, truncated, live_info = env.step(self.actions[index])
-            info = {key: value if type(value) in _IMMUTABLE else deepcopy(value) for key, value in live_info.items()}
+            observation, rewards[index], terminated, truncated, info = env.step(actions[index])
+            plain = type(info) is dict
+            if not plain:
+                info = deepcopy(info)
+            elif info:
+                info = {key: value if type(value) in _IMMUTABLE else deepcopy(value) for key, value in info.items()}
+            else:
+                info = {}
             info["TimeLimit.truncated"] = truncated and not terminated
-            if done := terminated or truncated:
+            dones[index] = done = terminated or truncated
+            if done:
                 info["terminal_observation"] = observation
                 observation, self.reset_infos[index] = env.reset()
-            self.buf_rews[index], self.buf_dones[index], self.buf_infos[index] = reward, done, info
-            self._save_obs(index, observation)
-        # The infos are copied once more, so that `buf_infos` keeps its values when a wrapper above edits them.
-        return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), [*map(dict.copy, self.buf_infos)]
+            save_observation(index, observation)
+            # A second copy, so that `buf_infos` keeps its values when a wrapper above edits the infos.
+            kept_infos[index] = info
+            infos.append(info.copy() if plain else copy(info))
+        return self._obs_from_buf(), rewards.copy(), dones.copy(), infos
 
     def _obs_from_buf(self) -> VecEnvObs:
         if None in self.buf_obs:

@@ -10,26 +10,37 @@ from stable_baselines3.common import env_util, vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_shapefix.envs.adapt import VecEnvMember, single_env
+from sb3_shapefix.envs.adapt import AdaptEnv, MaxLength, VecEnvMember, single_env
 from sb3_shapefix.envs.dummy import DummyVecEnv
 from sb3_shapefix.envs.subproc import SubprocVecEnv
 from sb3_shapefix.envs.vec_wrappers import AdaptVecEnv
+from sb3_shapefix.envs.vector import GymnasiumVecEnv, is_vector_env
 from sb3_shapefix.signatures import like
 from sb3_shapefix.spaces.observations import needs_encoding
 
 _OURS: dict[object, type] = {vec_env.DummyVecEnv: DummyVecEnv, vec_env.SubprocVecEnv: SubprocVecEnv}
 
 
-def as_vec_env(env: GymEnv, monitor: bool = True) -> vec_env.VecEnv:
+def as_vec_env(
+    env: GymEnv | gym.vector.VectorEnv, monitor: bool = True, max_length: MaxLength = None
+) -> vec_env.VecEnv:
     """
-    Return ``env`` as a VecEnv whose observations a policy can take.
+    Return ``env`` as a VecEnv whose observations a policy can take, ready for wrappers such as VecNormalize.
 
-    :param monitor: Whether to record episode statistics, if ``env`` is no VecEnv and does not record them itself
+    :param env: A single env, a Gymnasium vector env, or a VecEnv
+    :param monitor: Whether a single env that has no Monitor gets one
+    :param max_length: As for :class:`AdaptEnv`. It applies only to observations that are not encoded yet.
     """
+    if is_vector_env(env):
+        return AdaptVecEnv(GymnasiumVecEnv(env), max_length)
     if isinstance(env, vec_env.VecEnv):
-        return AdaptVecEnv(env) if needs_encoding(env.observation_space) else env
+        return AdaptVecEnv(env, max_length) if needs_encoding(env.observation_space) else env
     single = single_env(env)
-    return DummyVecEnv([lambda: Monitor(single) if monitor and not env_util.is_wrapped(single, Monitor) else single])
+    if monitor and not env_util.is_wrapped(single, Monitor):
+        single = Monitor(single)
+    if max_length and needs_encoding(single.observation_space):
+        single = AdaptEnv(single, max_length)
+    return DummyVecEnv([lambda: single])
 
 
 def _vectorise(
@@ -41,8 +52,17 @@ def _vectorise(
     return vec_env_cls(env_fns, **kwargs)
 
 
+def _on_our_vec_envs(make: Callable[..., vec_env.VecEnv], *args: Any, **kwargs: Any) -> vec_env.VecEnv:
+    call = inspect.signature(make).bind(*args, **kwargs).arguments
+    call["vec_env_cls"] = partial(_vectorise, call.get("vec_env_cls"))
+    return make(**call)
+
+
 @like(env_util.make_vec_env)
 def make_vec_env(*args: Any, **kwargs: Any) -> vec_env.VecEnv:
-    call = inspect.signature(env_util.make_vec_env).bind(*args, **kwargs).arguments
-    call["vec_env_cls"] = partial(_vectorise, call.get("vec_env_cls"))
-    return env_util.make_vec_env(**call)
+    return _on_our_vec_envs(env_util.make_vec_env, *args, **kwargs)
+
+
+@like(env_util.make_atari_env)
+def make_atari_env(*args: Any, **kwargs: Any) -> vec_env.VecEnv:
+    return _on_our_vec_envs(env_util.make_atari_env, *args, **kwargs)

@@ -3,12 +3,14 @@
 import gc
 import pickle
 import traceback
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import cloudpickle
 import gymnasium as gym
 from stable_baselines3.common import vec_env
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from sb3_shapefix.envs.api import layers
 
@@ -63,6 +65,17 @@ class EnvDelegate:
             return Failure(error)
 
 
+class RunsBesideEnvs(vec_env.VecEnv):
+    """A VecEnv that has its own way to its envs."""
+
+    #: Whether its observations are those of the envs that it runs functions on
+    shows_its_envs: bool
+
+    @abstractmethod
+    def run_beside_envs(self, function: Callable[..., Reply], *args: Any, indices: VecEnvIndices = None) -> list[Reply]:
+        """Return ``function(env, *args)`` for each env."""
+
+
 class _RewardOnlyEnv(gym.Env):
     """Stands in for the envs of a VecEnv of another kind, of which only ``env_method`` is known."""
 
@@ -75,9 +88,11 @@ class _RewardOnlyEnv(gym.Env):
 
 def runner(venv: vec_env.VecEnv) -> Runner:
     """Run functions beside the first env. They must be picklable, as must their arguments and results."""
-    *_, base = layers(venv)
+    base = [layer for layer in layers(venv) if isinstance(layer, vec_env.VecEnv)][-1]
     if isinstance(base, vec_env.DummyVecEnv):
         return lambda function, *args: function(base._get_target_envs(0)[0], *args)
+    if isinstance(base, RunsBesideEnvs) and base.shows_its_envs:
+        return lambda *call: base.run_beside_envs(*call, indices=0)[0]
     if not isinstance(base, vec_env.SubprocVecEnv):
         return lambda function, *args: function(_RewardOnlyEnv(base), *args)
     if not base.has_attr(EnvDelegate.ATTRIBUTE):

@@ -1,6 +1,8 @@
 """The two layers above a VecEnv: one checks and encodes what comes up, one decodes the actions that go down."""
 
 import itertools
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,10 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from sb3_shapefix.envs.adapt import CheckedVecEnv, MaxLength
 from sb3_shapefix.envs.api import layers
-from sb3_shapefix.envs.dummy import DummyVecEnv
-from sb3_shapefix.envs.subproc import SubprocVecEnv
+from sb3_shapefix.envs.batches import batch_actions
+from sb3_shapefix.envs.vector import is_vector_env
 from sb3_shapefix.errors import EnvContractError, UnsupportedSpaceError
 from sb3_shapefix.spaces.actions import ActionCodec
 from sb3_shapefix.spaces.masks import MaskReader
@@ -24,11 +27,19 @@ from sb3_shapefix.type_aliases import Info
 _SAFE_WRAPPERS = (vec_env.VecNormalize, vec_env.VecFrameStack, vec_env.VecTransposeImage, vec_env.VecMonitor)
 
 
+def first_env_attr(venv: VecEnv, name: str) -> object:
+    """The first env's attribute, or None. A batched VecEnv may have no single envs to ask, and fail in any way."""
+    try:
+        return venv.get_attr(name, 0)[0] if venv.has_attr(name) else None
+    except (AttributeError, TypeError, LookupError, NotImplementedError):
+        return None
+
+
 class AdaptVecEnv(VecEnvWrapper):
     """What AdaptEnv does, as far as it can be done from above a VecEnv that is not ours."""
 
-    def __init__(self, venv: VecEnv) -> None:
-        codec = ObservationCodec(venv.observation_space)
+    def __init__(self, venv: VecEnv, max_length: MaxLength = None) -> None:
+        codec = ObservationCodec(venv.observation_space, max_length if needs_encoding(venv.observation_space) else None)
         normalized = vec_env.is_vecenv_wrapped(venv, vec_env.VecNormalize)
         if normalized and not codec.identity:
             raise UnsupportedSpaceError(
@@ -38,7 +49,15 @@ class AdaptVecEnv(VecEnvWrapper):
         super().__init__(venv, observation_space=codec.space)
         self._read = codec.reader(allow_float_values=normalized)
         self._mask_reader = MaskReader(venv.action_space)
+        # SuperSuit's VecEnv hands its actions to a Gymnasium vector env as they are.
+        self._batch_actions = is_vector_env([*layers(venv)][-1])
         self._steps = 0
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list:
+        # The constructor of each wrapper asks for this, and a batched VecEnv may not answer.
+        if attr_name == "render_mode" and first_env_attr(self.venv, attr_name) is None:
+            return [getattr(self.venv, "render_mode", None) for _ in self._get_indices(indices)]
+        return self.venv.get_attr(attr_name, indices)
 
     def read_reset(self, observations: object) -> VecEnvObs:
         try:
@@ -50,7 +69,13 @@ class AdaptVecEnv(VecEnvWrapper):
         return self.read_reset(self.venv.reset())
 
     def step(self, actions: np.ndarray) -> VecEnvStepReturn:
-        return self._read_step(self.venv.step(actions))
+        return self._read_step(self.venv.step(self._for_env(actions)))
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self.venv.step_async(self._for_env(actions))
+
+    def _for_env(self, actions: np.ndarray) -> np.ndarray:
+        return batch_actions(self.action_space, actions) if self._batch_actions else actions
 
     def step_wait(self) -> VecEnvStepReturn:
         return self._read_step(self.venv.step_wait())
@@ -79,17 +104,27 @@ class AdaptVecEnv(VecEnvWrapper):
                 raise InvalidValue(f"in info['terminal_observation'] {invalid}") from None
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
-        results = self.venv.env_method(method_name, *args, indices=indices, **kwargs)
+        call = partial(self.venv.env_method, method_name, *args, indices=indices, **kwargs)
+        if method_name != "action_masks":
+            return call()
         try:
-            return [self._mask_reader.read(mask)[0] for mask in results] if method_name == "action_masks" else results
+            return [self._mask_reader.read(mask)[0] for mask in self._masks(call, indices)]
         except InvalidValue as invalid:
             raise EnvContractError(f"action_masks() returned {invalid}") from None
+
+    def _masks(self, call: Callable[[], list], indices: VecEnvIndices) -> list:
+        try:
+            return call()
+        except TypeError as error:
+            if "object is not callable" not in str(error):
+                raise
+            return self.venv.get_attr("action_masks", indices)  # it is the mask itself
 
 
 def checked(venv: VecEnv) -> VecEnv:
     """``venv``, or a layer above it, such that all that comes out has been checked."""
     source = next(layer for layer in layers(venv) if type(layer) not in _SAFE_WRAPPERS)
-    return venv if isinstance(source, DummyVecEnv | SubprocVecEnv | AdaptVecEnv) else AdaptVecEnv(venv)
+    return venv if isinstance(source, CheckedVecEnv | AdaptVecEnv) else AdaptVecEnv(venv)
 
 
 def native_observation_space(venv: VecEnv) -> spaces.Space | None:
@@ -97,9 +132,7 @@ def native_observation_space(venv: VecEnv) -> spaces.Space | None:
     for layer in layers(venv):
         if isinstance(layer, AdaptVecEnv) and needs_encoding(layer.venv.observation_space):
             return layer.venv.observation_space
-    if not (isinstance(venv.observation_space, spaces.Dict) and venv.has_attr("native_observation_space")):
-        return None
-    native = venv.get_attr("native_observation_space", 0)[0]
+    native = isinstance(venv.observation_space, spaces.Dict) and first_env_attr(venv, "native_observation_space")
     return native if isinstance(native, spaces.Space) and needs_encoding(native) else None
 
 

@@ -1,7 +1,9 @@
 """Checks on the rest of a step: the reward and the two end flags."""
 
-from decimal import Decimal
-from numbers import Real
+import contextlib
+import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -9,16 +11,14 @@ from sb3_shapefix.spaces.values import FLOAT32_MAX, InvalidValue, all_within, as
 
 # Built once: these two are tested on every step.
 _NUMBER = (float, int, np.floating, np.integer)
-_FLAG = (bool, np.bool_)
+FLAG = (bool, np.bool_)
 
 
 def _one_each(value: object, name: str, wanted: str, count: int) -> np.ndarray:
     if type(value) is np.ndarray and value.shape == (count,) and value.dtype.kind in "biuf":
         return value
-    # A tuple is never taken for its content: it is a stray comma, or two results in one.
-    array = (
-        None if isinstance(value, tuple) else as_numbers(float(value) if isinstance(value, Real | Decimal) else value)
-    )
+    # One env's tuple is never taken for its content: it is a stray comma, or two results in one.
+    array = None if isinstance(value, tuple) and count == 1 else as_numbers(value)
     if array is None or array.size != count:
         each = "" if count == 1 else f" for each of the {count} envs"
         raise InvalidValue(
@@ -41,21 +41,24 @@ def read_rewards(value: object, count: int) -> np.ndarray:
 
 def read_flags(value: object, name: str, count: int) -> np.ndarray:
     """One bool for each of ``count`` envs."""
-    array = _one_each(value, name, "True or False", count)
-    if array.dtype.kind == "b":
-        return array
-    if not ((array == 0) | (array == 1)).all():
-        raise InvalidValue(
-            f"{short_repr(value)} as {name}, but that must be True or False. Check the order of step's results."
-        )
-    return array.astype(bool)
+    return _one_each(value, name, "True or False", count).astype(bool, copy=False)
 
 
-def read_reward(value: object) -> float:
+def read_reward(value: Any) -> float:
+    if not isinstance(value, _NUMBER) and not isinstance(value, np.ndarray):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            value = float(value)  # as upstream does, with a Decimal or a tensor
     if isinstance(value, _NUMBER) and abs(number := float(value)) <= FLOAT32_MAX:
         return number
     return float(read_rewards(value, 1)[0])
 
 
-def read_flag(value: object, name: str) -> bool:
-    return bool(value if isinstance(value, _FLAG) else read_flags(value, name, 1)[0])
+def read_flag(value: Any, name: str) -> bool:
+    """Its truth value, as upstream reads it, unless it holds flags: ``(False, False)`` and ``[False]`` are truthy."""
+    if isinstance(value, FLAG):
+        return bool(value)
+    parts = list(value.values()) if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
+    holds_flags = bool(parts) and all(isinstance(part, FLAG + _NUMBER) and part in (0, 1) for part in parts)
+    if holds_flags or math.prod(getattr(value, "shape", ())) > 1:
+        return bool(read_flags(value, name, 1)[0])
+    return getattr(value, "size", 1) != 0 and bool(value)
