@@ -11,6 +11,7 @@ import torch as th
 from gymnasium import spaces
 from helpers import ALL, Toy, plain_actions, small, weights
 from stable_baselines3.common import env_util, vec_env
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.monitor import Monitor
 
 import sb3_shapefix as sf
@@ -130,19 +131,18 @@ def test_a_vec_wrapper_that_leaves_the_terminal_observation_alone(truncated):
         assert model.learn(8).num_timesteps == 8
 
 
-@pytest.mark.parametrize("setting", [{"n_steps": 3}, {"optimize_memory_usage": True}])
+@pytest.mark.parametrize("setting", [{"replay_buffer_class": ReplayBuffer}, {"optimize_memory_usage": True}])
 def test_buffer_options_that_a_dict_lacks(setting):
     with pytest.raises(sf.UnsupportedSpaceError, match=r"start=1.*encoded as a Dict"):
         small("DQN", Toy(spaces.Discrete(2, start=1)), **setting)
 
 
-def test_open_ended_spaces():
-    open_ended = [spaces.Sequence(box(1)), spaces.Graph(box(1), None), gym.Space()]
-    if hasattr(spaces, "OneOf"):
-        open_ended.append(spaces.OneOf([box(1)]))
-    for space in open_ended:
-        with pytest.raises(sf.UnsupportedSpaceError, match=r"observation_space\[1\] is a .*ObservationWrapper"):
+def test_spaces_that_need_a_bound_or_a_wrapper():
+    for space in spaces.Sequence(box(1)), spaces.Graph(box(1), None):
+        with pytest.raises(sf.UnsupportedSpaceError, match=r"observation_space\[1\] is a .*AdaptEnv\(env, max_length="):
             small("PPO", Toy(spaces.Tuple([box(1), space])))
+    with pytest.raises(sf.UnsupportedSpaceError, match=r"observation_space\[1\] is a .*Wrapper"):
+        small("PPO", Toy(spaces.Tuple([box(1), gym.Space()])))
 
 
 @pytest.mark.parametrize("name", ALL)

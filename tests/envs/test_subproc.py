@@ -50,7 +50,7 @@ def test_any_worker_exception_arrives():
 
 
 def test_a_failed_start_and_a_dead_worker_do_not_hang():
-    with pytest.raises(sf.UnsupportedSpaceError, match="is a Sequence"):
+    with pytest.raises(sf.UnsupportedSpaceError, match="needs a bound"):
         forked([Toy, partial(Toy, spaces.Sequence(box(1)))])
     venv = forked([Toy, partial(Toy, observe=lambda step: os._exit(1))])
     with pytest.raises(EOFError, match=r"Worker 1 .* exited or crashed"):
