@@ -10,7 +10,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import nn
 
 from sb3_shapefix.kernel import features
-from sb3_shapefix.kernel.dense import ACTIVATIONS, Dense, Mlp, Weight
+from sb3_shapefix.kernel.dense import ACTIVATIONS, Dense, Layer, LayerNorm, Mlp, Weight
 from sb3_shapefix.kernel.fingerprint import Fingerprint
 from sb3_shapefix.networks.extractors import FittedCombinedExtractor
 from sb3_shapefix.overrides import HOOK_TABLES, global_hook_tables, uses_default_methods
@@ -82,6 +82,12 @@ class Translator:
         self.weights.append(Weight(parameter, path))
         return self.weights[-1]
 
+    def _bias(self, module: nn.Module) -> Weight | None:
+        if module.bias is not None:
+            return self.weight(module, "bias")
+        self.fingerprint.watch_item(module._parameters, "bias")
+        return None
+
     def _modules(self, *parts: nn.Module) -> Iterator[nn.Module]:
         for part in parts:
             if isinstance(part, nn.Sequential):
@@ -92,15 +98,24 @@ class Translator:
 
     def mlp(self, *parts: nn.Module) -> Mlp:
         """The layers of ``parts``, one after the other."""
-        layers: list[Dense] = []
+        layers: list[Layer] = []
         for module in self._modules(*parts):
-            kind = next((kind for kind in ACTIVATIONS if isinstance(module, kind)), nn.Linear)
+            kind = next((kind for kind in (*ACTIVATIONS, nn.LayerNorm) if isinstance(module, kind)), nn.Linear)
             self.require_default(module, kind)
+            previous = layers[-1] if layers else None
             if kind is nn.Linear:
-                layers.append(Dense(self.weight(module, "weight"), self.weight(module, "bias"), None))
+                layers.append(Dense(self.weight(module, "weight"), self._bias(module)))
+            elif isinstance(module, nn.LayerNorm):
+                names = ("weight", "bias") if module.elementwise_affine else ()
+                layers.append(LayerNorm(module.eps, *(self.weight(module, name) for name in names)))
             else:
-                self.require(layers and not layers[-1].activation, f"the activation {self.name(module)}")
-                layers[-1].activation = ACTIVATIONS[kind]
+                # An activation may overwrite its input, which nothing else must need then.
+                overwritable = isinstance(previous, LayerNorm) or (isinstance(previous, Dense) and not previous.relu)
+                self.require(overwritable, f"the activation {self.name(module)}, which follows no linear layer")
+                if kind is nn.ReLU and isinstance(previous, Dense):
+                    previous.relu = True
+                else:
+                    layers.append(ACTIVATIONS[kind](module))
         return Mlp(layers)
 
     def features(self, network: BaseModel, extractor: nn.Module) -> features.Features:
