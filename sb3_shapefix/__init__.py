@@ -1,6 +1,6 @@
 """Drop-in subclasses of Stable-Baselines3 and sb3-contrib: change the imports, and nothing else."""
 
-from sb3_shapefix.algorithms.off_policy import DDPG, DQN, QRDQN, SAC, TD3, TQC
+from sb3_shapefix.algorithms.off_policy import DDPG, DQN, QRDQN, SAC, TD3, TQC, CrossQ
 from sb3_shapefix.algorithms.on_policy import A2C, PPO, TRPO, MaskablePPO, RecurrentPPO
 from sb3_shapefix.check import check_env
 from sb3_shapefix.envs.adapt import AdaptEnv
@@ -33,6 +33,7 @@ __all__ = [
     "TRPO",
     "AdaptEnv",
     "CheckpointError",
+    "CrossQ",
     "DivergenceError",
     "DummyVecEnv",
     "EnvContractError",

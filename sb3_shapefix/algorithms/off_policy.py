@@ -1,84 +1,66 @@
-"""The off-policy algorithms. Each names its upstream class and the kind of action that its policy puts out."""
-
-import math
-import warnings
-from functools import partial
-from typing import Any
+"""The off-policy algorithms. Each names its upstream class, the kind of action that it puts out, and its loss."""
 
 import numpy as np
 import sb3_contrib as contrib
 import stable_baselines3 as sb3
-from gymnasium import spaces
-from stable_baselines3.common.noise import ActionNoise
 
 from sb3_shapefix.algorithms.base import BaseMixin
-from sb3_shapefix.algorithms.guarded import Guarded
 from sb3_shapefix.algorithms.replay import ReplayMixin
-from sb3_shapefix.errors import InputError, ShapefixWarning
-from sb3_shapefix.signatures import like
 from sb3_shapefix.spaces.actions import ActionKind
+from sb3_shapefix.training.losses.dqn import DqnLearner, QrdqnLearner
+from sb3_shapefix.training.losses.sac import SacLearner, TqcLearner
+from sb3_shapefix.training.losses.td3 import Td3Learner
+from sb3_shapefix.training.off_policy.rollout import RolloutMixin
+from sb3_shapefix.training.off_policy.update import UpdateMixin
+from sb3_shapefix.type_aliases import Observation
 
 
-class OffPolicyMixin(Guarded, ReplayMixin):
-    _exploring = False
+class OffPolicyMixin(ReplayMixin, RolloutMixin, UpdateMixin):
+    """All that the off-policy algorithms share."""
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_exploring"]
-
-    def _sample_action(
-        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
-    ) -> tuple[np.ndarray, np.ndarray]:
-        noise: Any = action_noise and partial(self._shaped_noise, action_noise, n_envs)
-        # Upstream explores through `predict`, and needs that action as the policy gave it.
-        self._exploring = True
-        try:
-            return super()._sample_action(learning_starts, noise, n_envs)
-        finally:
-            self._exploring = False
-
-    @like(BaseMixin.predict)
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        if self._exploring:
-            return super(BaseMixin, self).predict(*args, **kwargs)
-        return super().predict(*args, **kwargs)
-
-    def _shaped_noise(self, action_noise: ActionNoise, n_envs: int) -> np.ndarray:
-        noise, shape = np.asarray(action_noise()), self.action_space.shape or ()
-        given, flat = noise.shape[1:] if n_envs > 1 else noise.shape, (math.prod(shape),)
-        native = self.native_action_space
-        full = native.shape if isinstance(native, spaces.Box) else flat
-        if noise.size == n_envs and len(full) == 1 < flat[0] and isinstance(native, spaces.Box):
-            # Upstream's own tests do this, so it goes on working, with the same numbers.
-            advice = f"action_noise gives one number, so all entries of an action move together. Give it shape {flat}."
-            warnings.warn(advice, ShapefixWarning, stacklevel=1)
-            return noise.reshape(n_envs, 1)
-        if noise.size != n_envs * flat[0] or (flat != (1,) and given not in (flat, full, (1, *flat), (1, *full))):
-            raise InputError(
-                f"action_noise() returned shape {given}, but an action has shape {full}. Give the noise a mean and a "
-                f"sigma of shape {flat}, so that each entry is explored on its own."
-            )
-        return noise.reshape(n_envs, *shape)
+    def _policy_actions(self, observation: Observation) -> np.ndarray:
+        if getattr(self.predict, "__func__", None) is BaseMixin.predict:
+            return super()._policy_actions(observation)
+        # Upstream explores through a subclass's own `predict`, which here gives the env's own actions.
+        actions = self.predict(observation, deterministic=False)[0]
+        return actions if self._action_codec.identity else self.encode_action(actions)
 
 
 class SAC(OffPolicyMixin, sb3.SAC, actions=ActionKind.CONTINUOUS):
-    """Upstream's SAC, for any fixed-size observation space and any tree of Box actions."""
+    """Upstream's SAC, faster, for any observation space and any tree of Box actions."""
+
+    _learner_class = SacLearner
 
 
 class TD3(OffPolicyMixin, sb3.TD3, actions=ActionKind.CONTINUOUS):
-    """Upstream's TD3, for any fixed-size observation space and any tree of Box actions."""
+    """Upstream's TD3, faster, for any observation space and any tree of Box actions."""
+
+    _learner_class = Td3Learner
 
 
 class DDPG(OffPolicyMixin, sb3.DDPG, actions=ActionKind.CONTINUOUS):
-    """Upstream's DDPG, for any fixed-size observation space and any tree of Box actions."""
+    """Upstream's DDPG, faster, for any observation space and any tree of Box actions."""
+
+    _learner_class = Td3Learner
 
 
 class TQC(OffPolicyMixin, contrib.TQC, actions=ActionKind.CONTINUOUS):
-    """Upstream's TQC, for any fixed-size observation space and any tree of Box actions."""
+    """Upstream's TQC, faster, for any observation space and any tree of Box actions."""
+
+    _learner_class = TqcLearner
+
+
+class CrossQ(OffPolicyMixin, contrib.CrossQ, actions=ActionKind.CONTINUOUS):
+    """Upstream's CrossQ, for any observation space and any tree of Box actions."""
 
 
 class DQN(OffPolicyMixin, sb3.DQN, actions=ActionKind.ONE_CHOICE):
-    """Upstream's DQN, for any fixed-size observation space and any tree of discrete actions."""
+    """Upstream's DQN, faster, for any observation space and any tree of discrete actions."""
+
+    _learner_class = DqnLearner
 
 
 class QRDQN(OffPolicyMixin, contrib.QRDQN, actions=ActionKind.ONE_CHOICE):
-    """Upstream's QRDQN, for any fixed-size observation space and any tree of discrete actions."""
+    """Upstream's QRDQN, faster, for any observation space and any tree of discrete actions."""
+
+    _learner_class = QrdqnLearner

@@ -8,53 +8,14 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_shapefix.kernel.products import ONE_THREAD, matmul, onednn_linear, suits_onednn, sum_rows
+from sb3_shapefix.kernel.products import ONE_THREAD, has_onednn, matmul, onednn_linear, suits_onednn, sum_rows
 
 # A 0-d array costs a ufunc less than a Python number does.
 ZERO, ONE = np.zeros((), np.float32), np.ones((), np.float32)
 # From this many numbers on, torch's threads are quicker at an elementwise pass.
 _LARGE = 2**16
 
-
-def matmul(left: np.ndarray, right: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    """Multiply two float32 matrices, with whichever of NumPy and torch suits their size."""
-    if len(left) * right.size < _ONE_THREAD:
-        # `dot` is the quicker call, but copies a matrix that has gaps between its rows.
-        return left.dot(right, out) if left.flags.forc else np.matmul(left, right, out)
-    if out is None:
-        out = np.empty((len(left), right.shape[1]), np.float32)
-    if left.strides[0] < left.strides[1] and right.shape[1] <= 32:
-        # On a transposed matrix times a narrow one, torch is several times slower than on the transposed problem.
-        out[:] = th.mm(th.from_numpy(right.T), th.from_numpy(left.T)).numpy().T
-    else:
-        th.mm(th.from_numpy(left), th.from_numpy(right), out=th.from_numpy(out))
-    return out
-
-
-def interleaved(matrices: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """Make a function from ``(n_rows * n_matrices, width)`` that multiplies row ``i`` by matrix ``i % n_matrices``."""
-    tensor, shape = th.from_numpy(matrices), (-1, *matrices.shape[:2])
-    most_rows = len(matrices) * _ONE_THREAD / matrices[0].size
-
-    def multiply(rows: np.ndarray) -> np.ndarray:
-        left = rows.reshape(shape).swapaxes(0, 1)
-        product = left @ matrices if len(rows) < most_rows else th.bmm(th.from_numpy(left), tensor).numpy()
-        return product.swapaxes(0, 1).reshape(len(rows), -1)
-
-    return multiply
-
-
-@lru_cache(maxsize=16)
-def _ones(size: int) -> np.ndarray:
-    return np.ones(size, np.float32)
-
-
-def sum_rows(matrix: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    """``matrix.sum(axis=0)``, three times as fast on a small matrix."""
-    if matrix.size < _ONE_THREAD:
-        ones = _ones(len(matrix))
-        return ones.dot(matrix, out) if matrix.flags.forc else np.matmul(ones, matrix, out)
-    return matrix.sum(axis=0, out=out)
+aten = th.ops.aten
 
 
 class Weight:
@@ -88,14 +49,16 @@ class Dense:
 
     def __init__(self, weight: Weight, bias: Weight | None) -> None:
         self.weight, self.bias = weight, bias
+        #: The weight's columns for those inputs whose gradient is wanted
+        self.differentiated_columns = weight.data
         # A bias with a batch axis spares a single row NumPy's broadcasting.
         self._matrix, self._offset = weight.data.T, ZERO if bias is None else bias.data[None]
-        self._few_rows = ONE_THREAD // weight.data.size
+        self._few_rows = min(ONE_THREAD // weight.data.size, _LARGE // len(weight.data))
 
     def forward(self, x: np.ndarray) -> np.ndarray:
         if len(x) < self._few_rows:
             y = x.dot(self._matrix)
-        elif suits_onednn(len(x), self._matrix):
+        elif suits_onednn(len(x), self._matrix) or (len(x) * len(self.weight.data) >= _LARGE and has_onednn()):
             return onednn_linear(x, self.weight.data, None if self.bias is None else self.bias.data, self.relu)
         else:
             y = matmul(x, self._matrix)
@@ -112,7 +75,7 @@ class Dense:
             matmul(grad.T, x, self.weight.grad)
             if self.bias:
                 sum_rows(grad, self.bias.grad)
-        return matmul(grad, self.weight.data) if to_input else grad
+        return matmul(grad, self.differentiated_columns) if to_input else grad
 
 
 class Tanh:

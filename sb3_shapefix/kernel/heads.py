@@ -14,7 +14,8 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 
-from sb3_shapefix.kernel.dense import ONE, ZERO, Weight, matmul, sum_rows
+from sb3_shapefix.kernel.dense import ONE, ZERO, Weight
+from sb3_shapefix.kernel.products import matmul, sum_rows
 
 _MINUS_HALF, _LOG_SQRT_2PI = np.array(-0.5, np.float32), np.array(0.5 * math.log(2 * math.pi), np.float32)
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch as th
 
-from sb3_shapefix.kernel.dense import ONE, Weight, matmul, sum_rows
+from sb3_shapefix.kernel.dense import ONE, Weight
+from sb3_shapefix.kernel.products import matmul, sum_rows
 from sb3_shapefix.networks.inputs import State
 from sb3_shapefix.type_aliases import LstmState
 

@@ -14,11 +14,13 @@ _BLOCKS = 2_500_000
 _HAS_ONEDNN = th.backends.mkldnn.is_available() and th.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def has_onednn() -> bool:
+    return _HAS_ONEDNN and th.backends.mkldnn.enabled
+
+
 def suits_onednn(n_rows: int, right: np.ndarray) -> bool:
     """Whether a product is large enough to pay for oneDNN's setup, and oneDNN is switched on."""
-    return (
-        n_rows * right.size > _BLOCKS and min(n_rows, *right.shape) >= 8 and _HAS_ONEDNN and th.backends.mkldnn.enabled
-    )
+    return n_rows * right.size > _BLOCKS and min(n_rows, *right.shape) >= 8 and has_onednn()
 
 
 def onednn_linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None = None, relu: bool = False) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""One rollout loop and one update loop for the off-policy algorithms."""

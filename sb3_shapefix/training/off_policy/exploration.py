@@ -1,0 +1,150 @@
+"""How an off-policy algorithm chooses actions: its policy's own, random ones, and noise on top."""
+
+import math
+import warnings
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from sb3_contrib.qrdqn.policies import QRDQNPolicy, QuantileNetwork
+from sb3_contrib.tqc.policies import TQCPolicy
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.dqn.policies import DQNPolicy
+from stable_baselines3.dqn.policies import QNetwork as UpstreamQNetwork
+from stable_baselines3.sac.policies import SACPolicy
+from stable_baselines3.td3.policies import TD3Policy
+
+from sb3_shapefix.errors import InputError, ShapefixWarning
+from sb3_shapefix.kernel.continuous_actors import DeterministicActor, gaussian_actor
+from sb3_shapefix.kernel.finite import NonFinite, finite
+from sb3_shapefix.kernel.q_networks import QNetwork
+from sb3_shapefix.kernel.translate import KernelCache, Translator
+from sb3_shapefix.overrides import is_library_function, uses_default_methods
+from sb3_shapefix.training.divergence import diverged, is_non_finite
+from sb3_shapefix.type_aliases import Observation
+
+State = tuple[np.ndarray, ...] | None
+
+_PREDICT = ("predict", "_predict", "obs_to_tensor")
+# For each class of policy: the network that acts, and its translation
+_ACTORS = {
+    SACPolicy: ("actor", gaussian_actor),
+    TQCPolicy: ("actor", gaussian_actor),
+    TD3Policy: ("actor", DeterministicActor),
+    DQNPolicy: ("q_net", QNetwork),
+    QRDQNPolicy: ("quantile_net", QNetwork),
+}
+
+
+class Actor(Protocol):
+    def act(self, observation: Observation, deterministic: bool) -> np.ndarray:
+        """A batch of actions, for one observation too. Continuous ones are flat, and span -1..1."""
+
+
+def _build_actor(translator: Translator) -> Actor:
+    policy = translator.policy
+    base = next((base for base in _ACTORS if isinstance(policy, base)), SACPolicy)
+    translator.require_default(policy, base, *_PREDICT)
+    name, translate = _ACTORS[base]
+    return translate(translator, policy.get_submodule(name))  # type: ignore[operator]
+
+
+def _greedy_on_torch(policy: BasePolicy, observation: Observation) -> np.ndarray | None:
+    """The best actions of a value-based policy, or None for any other. Upstream's would take NaN for the best."""
+    for base, network_class in (DQNPolicy, UpstreamQNetwork), (QRDQNPolicy, QuantileNetwork):
+        if uses_default_methods(policy, base, *_PREDICT):
+            network = policy.get_submodule(_ACTORS[base][0])
+            if uses_default_methods(network, network_class, "_predict"):
+                policy.set_training_mode(False)
+                with th.no_grad():
+                    values = network(policy.obs_to_tensor(observation)[0])
+                return finite((values.mean(1) if base is QRDQNPolicy else values).numpy(force=True)).argmax(1)
+    return None
+
+
+class ExplorationMixin(OffPolicyAlgorithm):
+    """Works in the spaces that the networks see."""
+
+    _actor_cache: KernelCache[Actor]
+    #: The chance of a random action, for the value-based algorithms
+    exploration_rate: float | None = None
+
+    if TYPE_CHECKING:
+
+        @property
+        def native_action_space(self) -> spaces.Space: ...
+
+    def predict(
+        self,
+        observation: Observation,
+        state: State = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, State]:
+        """Upstream's ``predict``, but the actions may keep a batch axis of length 1."""
+        policy = self.policy
+        try:
+            if not is_library_function(super().predict):  # A further base class has its own.
+                return super().predict(observation, state, episode_start, deterministic)
+            if not deterministic and self.exploration_rate is not None and np.random.rand() < self.exploration_rate:
+                column = next(iter(observation.values())) if isinstance(observation, dict) else observation
+                return self._random_actions(len(column) if policy.is_vectorized_observation(observation) else 1), state
+            if actor := self._actor_cache.get(policy, _build_actor):
+                with np.errstate(all="ignore"):  # The result is checked instead.
+                    actions = actor.act(observation, deterministic)
+                if isinstance(space := policy.action_space, spaces.Box):
+                    actions = policy.unscale_action(actions.reshape(-1, *space.shape))
+                return actions, state
+            if (greedy := _greedy_on_torch(policy, observation)) is not None:
+                return greedy, state
+            actions, state = policy.predict(observation, state, episode_start, deterministic)
+            return finite(actions), state
+        except (NonFinite, ValueError) as error:
+            if not is_non_finite(error):
+                raise
+            raise diverged(self, "predict", error, {"the observation": observation}, {}) from error
+
+    def _random_actions(self, count: int) -> np.ndarray:
+        return np.array([self.action_space.sample() for _ in range(count)])
+
+    def _policy_actions(self, observation: Observation) -> np.ndarray:
+        """What the model explores with, for a batch from the env."""
+        return ExplorationMixin.predict(self, observation)[0]
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the actions for the env, and for the replay buffer, where continuous ones span -1..1."""
+        if not is_library_function(super()._sample_action):
+            return super()._sample_action(learning_starts, action_noise, n_envs)
+        if self.num_timesteps < learning_starts and not (self.use_sde and self.use_sde_at_warmup):
+            actions = self._random_actions(n_envs)
+        else:
+            assert self._last_obs is not None, "learn() resets the env first"
+            actions = self._policy_actions(self._last_obs)
+        if not isinstance(self.action_space, spaces.Box):
+            return actions, actions
+        scaled = self.policy.scale_action(actions)
+        if action_noise is not None:
+            scaled = np.minimum(np.maximum(scaled + self._shaped_noise(action_noise, n_envs), -1), 1)
+        return self.policy.unscale_action(scaled), scaled
+
+    def _shaped_noise(self, action_noise: ActionNoise, n_envs: int) -> np.ndarray:
+        noise, shape = np.asarray(action_noise()), self.action_space.shape or ()
+        given, flat = noise.shape[1:] if n_envs > 1 else noise.shape, (math.prod(shape),)
+        native = self.native_action_space
+        full = native.shape if isinstance(native, spaces.Box) else flat
+        if noise.size == n_envs and len(full) == 1 < flat[0] and isinstance(native, spaces.Box):
+            # Upstream's own tests do this, so it goes on working, with the same numbers.
+            advice = f"action_noise gives one number, so all entries of an action move together. Give it shape {flat}."
+            warnings.warn(advice, ShapefixWarning, stacklevel=1)
+            return noise.reshape(n_envs, 1)
+        if noise.size != n_envs * flat[0] or (flat != (1,) and given not in (flat, full, (1, *flat), (1, *full))):
+            raise InputError(
+                f"action_noise() returned shape {given}, but an action has shape {full}. Give the noise a mean and a "
+                f"sigma of shape {flat}, so that each entry is explored on its own."
+            )
+        return noise.reshape(n_envs, *shape)

@@ -1,0 +1,90 @@
+"""The loop of gradient steps: in the kernel with the algorithm's loss, or else upstream's own on torch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.save_util import recursive_getattr
+from torch.optim import Optimizer
+
+from sb3_shapefix.kernel.finite import NonFinite
+from sb3_shapefix.kernel.translate import Translator, Unsupported
+from sb3_shapefix.overrides import is_library_function
+from sb3_shapefix.replay.sampling import sample
+from sb3_shapefix.training.backend import KernelMixin
+from sb3_shapefix.training.divergence import diverged, is_non_finite
+from sb3_shapefix.training.off_policy.learner import Learner
+from sb3_shapefix.training.optimizers import TorchOptimizer
+
+
+class UpdateMixin(KernelMixin[Learner], OffPolicyAlgorithm):
+    #: The algorithm's loss, if the kernel has one for it
+    _learner_class: ClassVar[type[Learner] | None] = None
+
+    def _build_learner(self, translator: Translator) -> Learner:
+        if self._learner_class is None:
+            raise Unsupported(f"{type(self).__name__}'s networks")
+        for base in type(self).__mro__[type(self).__mro__.index(UpdateMixin) + 1 :]:
+            if "train" in vars(base):
+                translator.fingerprint.watch_method(base, "train")
+        translator.require(is_library_function(super().train), "a custom train in a further base class")
+        return self._learner_class(translator, self)
+
+    def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
+        """
+        Sample from the replay buffer, and update the networks.
+
+        :param gradient_steps: How often
+        :param batch_size: The number of transitions in each sample; by default, upstream's for this method
+        """
+        if batch_size is None:
+            batch_size = 64 if hasattr(self, "target_entropy") else 100
+        if learner := self._kernel_learner():
+            with np.errstate(all="ignore"):  # The gradients are checked instead.
+                self._train_in_kernel(learner, gradient_steps, batch_size)
+            return
+        try:
+            with self._guarded_optimizers():
+                super().train(gradient_steps=gradient_steps, batch_size=batch_size)
+        except (NonFinite, ValueError) as error:
+            if not is_non_finite(error):
+                raise
+            raise diverged(self, "train", error, {}, {}) from error
+
+    def _train_in_kernel(self, learner: Learner, gradient_steps: int, batch_size: int) -> None:
+        assert self.replay_buffer is not None
+        optimizers = [optimizer.optimizer for optimizer in learner.optimizers]
+        self._update_learning_rate(optimizers if len(optimizers) > 1 else optimizers[0])
+        for optimizer in learner.optimizers:
+            optimizer.prepare()
+        history: dict[str, list[float]] = {}
+        for gradient_step in range(gradient_steps):
+            batch = learner.transitions(sample(self.replay_buffer, batch_size, self._vec_normalize_env), self.gamma)
+            self._n_updates += 1
+            try:
+                figures = learner.update(self, batch, gradient_step)
+            except NonFinite as error:
+                inputs = {f"the replayed {name}": value for name, value in batch._asdict().items()}
+                raise diverged(self, "train", error, inputs, {}) from error
+            for name, figure in figures.items():
+                history.setdefault(name, []).append(figure)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, figures_so_far in history.items():
+            self.logger.record(f"train/{name}", sum(figures_so_far) / len(figures_so_far))
+
+    @contextmanager
+    def _guarded_optimizers(self) -> Iterator[None]:
+        """Send the steps that upstream's ``train`` takes through :class:`TorchOptimizer`."""
+        saved: list[Any] = [recursive_getattr(self, name) for name in self._get_torch_save_params()[0]]
+        optimizers = {optimizer: vars(optimizer).get("step") for optimizer in saved if isinstance(optimizer, Optimizer)}
+        for optimizer in optimizers:
+            vars(optimizer)["step"] = TorchOptimizer(optimizer).step
+        try:
+            yield
+        finally:
+            for optimizer, own_step in optimizers.items():
+                del vars(optimizer)["step"]
+                if own_step:  # as a learning rate scheduler leaves one
+                    vars(optimizer)["step"] = own_step
