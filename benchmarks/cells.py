@@ -170,10 +170,18 @@ GRID = [
     Cell("TRPO", "Pendulum", "Pendulum-v1", 4, group="TRPO"),
     *(wide(name, "Pendulum, [256, 256]", "Pendulum-v1") for name in CONTINUOUS[:4]),
     *(wide(name, "HalfCheetah's sizes, [256, 256]", CHEETAH, 4, steps=400) for name in ("SAC", "TQC")),
-    wide("TD3", "HalfCheetah's sizes, [256, 256], 4 gradient steps", CHEETAH, 4, settings=layers(256, 256, gradient_steps=4)),
+    wide(
+        "TD3",
+        "HalfCheetah's sizes, [256, 256], 4 gradient steps",
+        CHEETAH,
+        4,
+        settings=layers(256, 256, gradient_steps=4),
+    ),
     wide("SAC", "Humanoid's sizes, [256, 256]", HUMANOID),
     *(small(name, "Pendulum, [64, 64]", "Pendulum-v1") for name in ("SAC", "TD3")),
-    small("SAC", "HalfCheetah's sizes, [64, 64], 4 gradient steps", CHEETAH, 4, settings=layers(64, 64, gradient_steps=4)),
+    small(
+        "SAC", "HalfCheetah's sizes, [64, 64], 4 gradient steps", CHEETAH, 4, settings=layers(64, 64, gradient_steps=4)
+    ),
     *(small("DQN", "CartPole, [64, 64]", n_envs=n, steps=3000 * n) for n in (1, 4)),
     her("SAC", normalize=True, hindsight=True),
     her("TQC", normalize=True, hindsight=True, group=None),

@@ -5,7 +5,7 @@ from sb3_shapefix.algorithms.on_policy import A2C, PPO, TRPO, MaskablePPO, Recur
 from sb3_shapefix.check import check_env
 from sb3_shapefix.envs.adapt import AdaptEnv
 from sb3_shapefix.envs.dummy import DummyVecEnv
-from sb3_shapefix.envs.make import make_vec_env
+from sb3_shapefix.envs.make import as_vec_env, make_vec_env
 from sb3_shapefix.envs.subproc import SubprocVecEnv
 from sb3_shapefix.errors import (
     CheckpointError,
@@ -20,6 +20,9 @@ from sb3_shapefix.errors import (
 )
 from sb3_shapefix.evaluation import EvalCallback, MaskableEvalCallback, evaluate_maskable_policy, evaluate_policy
 from sb3_shapefix.her.buffer import HerReplayBuffer
+from sb3_shapefix.replay.demonstrations import Episode
+
+__version__ = "0.2.0"
 
 __all__ = [
     "A2C",
@@ -37,6 +40,7 @@ __all__ = [
     "DivergenceError",
     "DummyVecEnv",
     "EnvContractError",
+    "Episode",
     "EvalCallback",
     "HerReplayBuffer",
     "HindsightError",
@@ -49,6 +53,7 @@ __all__ = [
     "SpaceMismatchError",
     "SubprocVecEnv",
     "UnsupportedSpaceError",
+    "as_vec_env",
     "check_env",
     "evaluate_maskable_policy",
     "evaluate_policy",

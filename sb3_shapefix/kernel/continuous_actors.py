@@ -118,7 +118,7 @@ class StateDependentActor(GaussianActor):
 
     def __init__(self, translator: Translator, module: sac.Actor) -> None:
         super().__init__(translator, module)
-        distribution: StateDependentNoiseDistribution = module.action_dist  # type: ignore[assignment]
+        distribution: StateDependentNoiseDistribution = module.action_dist
         methods = (*_DISTRIBUTION, "get_std", "get_noise", "sample_weights")
         translator.require_default(distribution, StateDependentNoiseDistribution, *methods)
         translator.require_default(distribution.bijector, TanhBijector, "forward", "inverse", "log_prob_correction")

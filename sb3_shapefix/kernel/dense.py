@@ -137,10 +137,10 @@ class LayerNorm:
 
     def __init__(self, eps: float, *weights: Weight) -> None:
         self._eps, self._weights = eps, weights
-        self._tensors = [th.from_numpy(weight.data) for weight in weights] or [None, None]
+        self._tensors: list[Any] = [th.from_numpy(weight.data) for weight in weights] or [None, None]
 
     def _normalize(self, x: np.ndarray) -> tuple[th.Tensor, ...]:
-        return th.native_layer_norm(th.from_numpy(x), x.shape[1:], *self._tensors, self._eps)  # type: ignore[call-arg, arg-type]
+        return th.native_layer_norm(th.from_numpy(x), x.shape[1:], *self._tensors, self._eps)  # type: ignore[call-arg]
 
     def forward(self, x: np.ndarray) -> np.ndarray:
         return self._normalize(x)[0].numpy()

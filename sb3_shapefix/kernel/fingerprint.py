@@ -1,11 +1,12 @@
 """Notice, in a few microseconds, that something a kernel was built from has changed."""
 
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from operator import attrgetter, getitem
 from typing import Any
 
 import torch as th
 
+_address: Callable[[Any], int] = th.Tensor.data_ptr
 _training_flags = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -58,7 +59,7 @@ class Fingerprint:
                 [*map(len, containers)] == sizes
                 and [*map(getitem, owners, keys)] == items
                 and [*map(getattr, classes, names)] == methods
-                and [*map(th.Tensor.data_ptr, map(getitem, tables, slots))] == addresses
+                and [*map(_address, map(getitem, tables, slots))] == addresses
                 and (not flags or [*map(_training_flags, parameters)] == flags)
             )
         except Exception:  # Something is gone, or its replacement cannot even be compared with it.

@@ -15,7 +15,7 @@ _HAS_ONEDNN = th.backends.mkldnn.is_available() and th.backends.cpu.get_cpu_capa
 
 
 def has_onednn() -> bool:
-    return _HAS_ONEDNN and th.backends.mkldnn.enabled
+    return _HAS_ONEDNN and bool(th.backends.mkldnn.enabled)
 
 
 def suits_onednn(n_rows: int, right: np.ndarray) -> bool:

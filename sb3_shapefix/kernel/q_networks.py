@@ -22,7 +22,8 @@ class Network:
 
     def __init__(self, translator: Translator, module: BaseModel, base: type, *methods: str) -> None:
         translator.require_default(module, base, "extract_features", *methods)
-        self.module, self.features = module, translator.features(module, module.features_extractor)
+        translator.require(module.features_extractor, f"{translator.name(module)}, which has no extractor")
+        self.module, self.features = module, translator.features(module, module.get_submodule("features_extractor"))
         #: Networks with the same description compute the same features
         self.features_description = repr(module.features_extractor), module.normalize_images
 

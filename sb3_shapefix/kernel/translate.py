@@ -17,6 +17,17 @@ from sb3_shapefix.overrides import HOOK_TABLES, global_hook_tables, uses_default
 
 KernelType = TypeVar("KernelType")
 
+# Attributes that no computation of a supported layer depends on
+_NOT_SETTINGS = {
+    "training",
+    "in_features",
+    "out_features",
+    "inplace",
+    "net_arch",
+    "optimizer_class",
+    "optimizer_kwargs",
+}
+
 
 class Unsupported(Exception):
     """The kernel does not reproduce a part of the model. The text names that part."""
@@ -67,7 +78,7 @@ class Translator:
         for key, value in attributes.items():
             # Tensors and distributions are the results of a step, and not settings.
             is_result = value is None or isinstance(value, th.Tensor | th.distributions.Distribution)
-            if not (key.startswith(("_", "distribution")) or key == "training" or is_result):
+            if not (key.startswith(("_", "distribution")) or key in _NOT_SETTINGS or is_result):
                 self.fingerprint.watch_item(attributes, key)
 
     def weight(self, module: nn.Module, name: str) -> Weight:
@@ -145,7 +156,7 @@ class KernelCache(Generic[KernelType]):
     """
     Holds a kernel, or the ``reason`` why there is none, for as long as all that it was built from stays the same.
 
-    A kernel's arrays are views of the parameters. Get it again after any code of the user's has run, such as a callback.
+    A kernel's arrays are views of the parameters, so get it again after any code of the user's has run.
     """
 
     reason: str | None = None

@@ -109,7 +109,7 @@ class KernelOptimizer(TorchOptimizer):
         self._rule: UpdateRule | None = None
 
     def prepare(self) -> None:
-        """Call this before the steps of each ``train``, as the optimizer's settings and state may have been replaced."""
+        """Call this at the start of each ``train``, as the optimizer's settings and state may have been replaced."""
         parameters, optimizer = self._parameters, self.optimizer
         if parameters[0].grad is not self._grads[0]:
             optimizer.zero_grad()

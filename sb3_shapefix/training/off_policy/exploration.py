@@ -2,13 +2,16 @@
 
 import math
 import warnings
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from sb3_contrib import QRDQN
 from sb3_contrib.qrdqn.policies import QRDQNPolicy, QuantileNetwork
 from sb3_contrib.tqc.policies import TQCPolicy
+from stable_baselines3 import DQN
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
@@ -18,7 +21,8 @@ from stable_baselines3.sac.policies import SACPolicy
 from stable_baselines3.td3.policies import TD3Policy
 
 from sb3_shapefix.errors import InputError, ShapefixWarning
-from sb3_shapefix.kernel.continuous_actors import DeterministicActor, gaussian_actor
+from sb3_shapefix.kernel.continuous_actors import DeterministicActor, GaussianActor, gaussian_actor
+from sb3_shapefix.kernel.dense import ONE
 from sb3_shapefix.kernel.finite import NonFinite, finite
 from sb3_shapefix.kernel.q_networks import QNetwork
 from sb3_shapefix.kernel.translate import KernelCache, Translator
@@ -30,7 +34,7 @@ State = tuple[np.ndarray, ...] | None
 
 _PREDICT = ("predict", "_predict", "obs_to_tensor")
 # For each class of policy: the network that acts, and its translation
-_ACTORS = {
+_ACTORS: dict[type, tuple[str, Callable[[Translator, Any], GaussianActor | DeterministicActor | QNetwork]]] = {
     SACPolicy: ("actor", gaussian_actor),
     TQCPolicy: ("actor", gaussian_actor),
     TD3Policy: ("actor", DeterministicActor),
@@ -39,17 +43,26 @@ _ACTORS = {
 }
 
 
-class Actor(Protocol):
+class KernelActor:
+    """``policy.predict`` in the kernel."""
+
+    def __init__(self, translator: Translator) -> None:
+        policy: Any = translator.policy
+        base = next((base for base in _ACTORS if isinstance(policy, base)), SACPolicy)
+        translator.require_default(policy, base, *_PREDICT, "unscale_action")
+        name, translate = _ACTORS[base]
+        self.network, self._bounds = translate(translator, getattr(policy, name)), None
+        if isinstance(space := policy.action_space, spaces.Box):
+            self._bounds = space.low[None], 0.5 * (space.high - space.low)[None], (-1, *space.shape)
+
     def act(self, observation: Observation, deterministic: bool) -> np.ndarray:
-        """A batch of actions, for one observation too. Continuous ones are flat, and span -1..1."""
-
-
-def _build_actor(translator: Translator) -> Actor:
-    policy = translator.policy
-    base = next((base for base in _ACTORS if isinstance(policy, base)), SACPolicy)
-    translator.require_default(policy, base, *_PREDICT)
-    name, translate = _ACTORS[base]
-    return translate(translator, policy.get_submodule(name))  # type: ignore[operator]
+        """A batch of actions, for one observation too."""
+        with np.errstate(all="ignore"):  # The result is checked instead.
+            actions = self.network.act(observation, deterministic)
+        if self._bounds is None:
+            return actions
+        low, half_range, shape = self._bounds
+        return low + (actions.reshape(shape) + ONE) * half_range
 
 
 def _greedy_on_torch(policy: BasePolicy, observation: Observation) -> np.ndarray | None:
@@ -68,9 +81,7 @@ def _greedy_on_torch(policy: BasePolicy, observation: Observation) -> np.ndarray
 class ExplorationMixin(OffPolicyAlgorithm):
     """Works in the spaces that the networks see."""
 
-    _actor_cache: KernelCache[Actor]
-    #: The chance of a random action, for the value-based algorithms
-    exploration_rate: float | None = None
+    _actor_cache: KernelCache[KernelActor]
 
     if TYPE_CHECKING:
 
@@ -89,15 +100,11 @@ class ExplorationMixin(OffPolicyAlgorithm):
         try:
             if not is_library_function(super().predict):  # A further base class has its own.
                 return super().predict(observation, state, episode_start, deterministic)
-            if not deterministic and self.exploration_rate is not None and np.random.rand() < self.exploration_rate:
+            if not deterministic and isinstance(self, DQN | QRDQN) and np.random.rand() < self.exploration_rate:
                 column = next(iter(observation.values())) if isinstance(observation, dict) else observation
                 return self._random_actions(len(column) if policy.is_vectorized_observation(observation) else 1), state
-            if actor := self._actor_cache.get(policy, _build_actor):
-                with np.errstate(all="ignore"):  # The result is checked instead.
-                    actions = actor.act(observation, deterministic)
-                if isinstance(space := policy.action_space, spaces.Box):
-                    actions = policy.unscale_action(actions.reshape(-1, *space.shape))
-                return actions, state
+            if actor := self._actor_cache.get(policy, KernelActor):
+                return actor.act(observation, deterministic), state
             if (greedy := _greedy_on_torch(policy, observation)) is not None:
                 return greedy, state
             actions, state = policy.predict(observation, state, episode_start, deterministic)

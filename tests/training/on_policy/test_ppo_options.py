@@ -10,7 +10,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 from twins import NAMES, OTHERS, OURS, assert_same, box, learn, make, match, outcome
 
-from sb3_shapefix.kernel import products, lstm
+from sb3_shapefix.kernel import lstm, products
 from sb3_shapefix.kernel.translate import Translator
 from sb3_shapefix.training import optimizers
 
