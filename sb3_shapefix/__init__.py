@@ -1,5 +1,6 @@
 """Drop-in subclasses of Stable-Baselines3 and sb3-contrib: change the imports, and nothing else."""
 
+from sb3_shapefix.algorithms.ars import ARS
 from sb3_shapefix.algorithms.off_policy import DDPG, DQN, QRDQN, SAC, TD3, TQC, CrossQ
 from sb3_shapefix.algorithms.on_policy import A2C, PPO, TRPO, MaskablePPO, RecurrentPPO
 from sb3_shapefix.check import check_env
@@ -26,6 +27,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "A2C",
+    "ARS",
     "DDPG",
     "DQN",
     "PPO",

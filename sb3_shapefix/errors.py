@@ -33,5 +33,9 @@ class CheckpointError(ShapefixError, ValueError):
     """A saved model or replay buffer is damaged, or cannot be used here."""
 
 
+class ExportError(ShapefixError, ValueError):
+    """A policy could not be turned into a file that acts as it does. Nothing was written."""
+
+
 class ShapefixWarning(UserWarning):
     """The call goes on, but is unlikely to do what was meant."""

@@ -1,30 +1,51 @@
 """The mixin of every algorithm: it stands between upstream's class and the env, and between model and caller."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecEnv
+from numpy.typing import ArrayLike
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_shapefix.algorithms.checkpoint import CheckpointMixin
-from sb3_shapefix.algorithms.normalized import float_space
+from sb3_shapefix.algorithms.normalized import TransposedOriginals, float_space, with_transposed_originals
 from sb3_shapefix.algorithms.predict import PredictInput
+from sb3_shapefix.algorithms.settings import SettingsMixin, copy_containers
+from sb3_shapefix.algorithms.upstream_weights import mark_state_dicts
 from sb3_shapefix.envs.vec_wrappers import RolloutView
+from sb3_shapefix.errors import InputError
 from sb3_shapefix.networks.policies import restore_policy_class, subclass_for_spaces
-from sb3_shapefix.signatures import show_signatures
-from sb3_shapefix.spaces.actions import ActionKind
+from sb3_shapefix.signatures import like, show_signatures
+from sb3_shapefix.spaces.actions import ActionKind, MixedBox
+from sb3_shapefix.spaces.reader import Reader
+from sb3_shapefix.spaces.statistics import exclude_padding
+from sb3_shapefix.spaces.values import InvalidValue
 from sb3_shapefix.type_aliases import Observation
 
 Prediction = tuple[Any, tuple[np.ndarray, ...] | None]
 
 
-class BaseMixin(CheckpointMixin):
+def _eval_envs(callback: object) -> Iterator[VecEnv]:
+    if isinstance(callback, BaseCallback):
+        if isinstance(env := getattr(callback, "eval_env", None), VecEnv):
+            yield env
+        for child in (
+            callback.callbacks if isinstance(callback, CallbackList) else [getattr(callback, "callback", None)]
+        ):
+            yield from _eval_envs(child)
+
+
+class BaseMixin(SettingsMixin, CheckpointMixin):
     """Lets an upstream algorithm train on any supported space, and checks all that reaches it."""
 
     _view: RolloutView | None = None
+    #: The callback of the ``learn`` in progress
+    _running_callback: BaseCallback | None = None
 
     def __init_subclass__(cls, actions: ActionKind | None = None, **kwargs: Any) -> None:
         """:param actions: Given by the public classes, whose last base is their upstream namesake"""
@@ -37,13 +58,21 @@ class BaseMixin(CheckpointMixin):
 
         def __init__(self, policy: str | type, *args: Any, **kwargs: Any) -> None:
             # Given a class and not a name, upstream leaves the choice for a Dict to `_setup_model`.
-            super().__init__(self._get_policy_from_name(policy) if isinstance(policy, str) else policy, *args, **kwargs)
+            policy = self._get_policy_from_name(policy) if isinstance(policy, str) else policy
+            # Upstream writes into the dicts that it is given, such as `policy_kwargs`.
+            super().__init__(policy, *copy_containers(args), **copy_containers(kwargs))
+
+        def learn(self, *args: Any, **kwargs: Any) -> "BaseMixin":
+            try:
+                return super().learn(*args, **kwargs)
+            finally:
+                self._running_callback = None
 
         def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> object:
             return super().collect_rollouts(self._view_of(env), *args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_action_codec", "_predict_input", "_view", "collect_rollouts"]
+        return [*super()._excluded_save_params(), "_predict_input", "_running_callback", "_view", "collect_rollouts"]
 
     def _view_of(self, env: VecEnv) -> RolloutView:
         if isinstance(env, RolloutView):
@@ -53,7 +82,8 @@ class BaseMixin(CheckpointMixin):
         return self._view
 
     def _setup_model(self) -> None:
-        self._note_wrappers()
+        for derived in "_action_codec", "_observation_codec", "_predict_input", "_view":
+            vars(self).pop(derived, None)
         by_kind = {name.removesuffix("Policy").removesuffix("Lstm"): cls for name, cls in self.policy_aliases.items()}
         single_input = self.policy_class in (by_kind.get("Mlp"), by_kind.get("Cnn"))
         if single_input and isinstance(self.observation_space, spaces.Dict):
@@ -69,18 +99,28 @@ class BaseMixin(CheckpointMixin):
             self.policy_class = policy_class
         if is_class:
             restore_policy_class(self.policy, policy_class, self.policy_kwargs)
+        mark_state_dicts(self.policy, self._action_codec)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         if (buffer := getattr(self, "rollout_buffer", None)) is not None:
             buffer.observation_space = float_space(buffer.observation_space, self._vec_normalize_env)
         if not self._action_codec.identity:
             self._decode_for_custom_loop()
+        if hasattr(self, "replay_buffer") and self.env is not None:
+            self._vec_normalize_env = with_transposed_originals(self.get_vec_normalize_env(), self.env)
         before = self._last_obs
-        result = super()._setup_learn(*args, **kwargs)
+        total_timesteps, self._running_callback = super()._setup_learn(*args, **kwargs)
         assert self.env is not None
-        if self._last_obs is not before:
-            self._last_obs = self._view_of(self.env).read_reset(self._last_obs)
-        return result
+        if self._last_obs is not before and self._last_obs is not None:
+            self._last_obs = cast(Observation, self._view_of(self.env).read_reset(self._last_obs))
+        for eval_env in _eval_envs(self._running_callback):  # upstream's EvalCallback copies only the statistics
+            exclude_padding(eval_env)
+        return total_timesteps, self._running_callback
+
+    @like(BaseAlgorithm.get_vec_normalize_env)
+    def get_vec_normalize_env(self) -> VecNormalize | None:
+        normalizer = super().get_vec_normalize_env()
+        return normalizer.normalizer if isinstance(normalizer, TransposedOriginals) else normalizer
 
     def _decode_for_custom_loop(self) -> None:
         """A user's ``collect_rollouts``, from a subclass, a mixin or a patch, may never call ours."""
@@ -95,7 +135,7 @@ class BaseMixin(CheckpointMixin):
 
     @cached_property
     def _predict_input(self) -> PredictInput:
-        return PredictInput(self.observation_space, self._layout)
+        return PredictInput(self)
 
     def predict(
         self,
@@ -117,7 +157,48 @@ class BaseMixin(CheckpointMixin):
 
     def _act(self, observation: Observation, batch_shape: tuple[int, ...], *args: Any, **kwargs: Any) -> Prediction:
         actions, state = super().predict(observation, *args, **kwargs)
-        actions = self._action_codec.decode(actions, batch_shape[0] if batch_shape else 1)
+        return self._decode(actions, batch_shape), state
+
+    def _decode(self, actions: np.ndarray, batch_shape: tuple[int, ...]) -> object:
+        codec = self._action_codec
         if batch_shape:
-            return actions, state
-        return actions[0] if actions.dtype.kind == "O" else actions[0, ...], state
+            return codec.decode(actions, batch_shape[0])
+        # As from `sample()`: a Discrete is a NumPy integer, and a Box is an array, even of shape ().
+        actions = codec.decode(actions, 1)
+        return actions[0, ...] if codec.continuous and actions.dtype.kind != "O" else actions[0]
+
+    def encode_observation(self, observation: object) -> Observation:
+        """
+        Turn what the env returned into what ``policy`` takes: encoded, normalised, and with images channels first.
+
+        :param observation: One observation or a batch, which has not passed a VecNormalize
+        """
+        return self._predict_input.encode(observation)
+
+    def encode_action(self, action: object) -> np.ndarray:
+        """
+        Turn an action of the env into the member of ``action_space`` with which ``policy`` would choose it.
+
+        :param action: One action or a batch
+        """
+        try:
+            return self._action_codec.encode(action)[0]
+        except InvalidValue as invalid:
+            raise InputError(f"encode_action() got {invalid}") from None
+
+    def decode_action(self, action: ArrayLike | th.Tensor) -> Any:
+        """
+        Turn what ``policy`` chose into an action of the env, as ``predict`` does. Values out of a Box are clipped.
+
+        :param action: One member of ``action_space`` or a batch
+        """
+        action = action.detach().cpu().numpy() if isinstance(action, th.Tensor) else action
+        space = self.action_space
+        try:
+            [values], batch_shape = Reader(space, "Pass", root="action").read_one_or_batch(action)
+            if isinstance(space, MixedBox):
+                choices = Reader(spaces.MultiDiscrete(space.nvec), "Pass", root="discrete_part_of_action")
+                choices.read(values[..., space.n_continuous :], batch_shape)
+        except InvalidValue as invalid:
+            raise InputError(f"decode_action() got {invalid}") from None
+        return self._decode(np.asarray(values), batch_shape)

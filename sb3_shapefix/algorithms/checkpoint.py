@@ -1,42 +1,90 @@
-"""Saving and loading. A checkpoint is upstream's zip, with the env's own spaces as one more entry."""
+"""Saving and loading. A checkpoint is upstream's zip, with two more entries: ``_layout`` and ``preprocessing``."""
 
 import copy
 import json
 import zipfile
-from typing import Any, TypeVar
+from collections import deque
+from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env.patch_gym import _convert_space
 
-from sb3_shapefix.algorithms import files
-from sb3_shapefix.algorithms.adoption import LAYOUT_VERSION, UPSTREAM_LAYOUT, AdoptionMixin, either, require_same_spaces
+from sb3_shapefix.algorithms import files, upstream_weights
+from sb3_shapefix.algorithms.adoption import (
+    LAYOUT_VERSION,
+    UPSTREAM_LAYOUT,
+    AdoptionMixin,
+    TrainedOn,
+    either,
+    has_normalizer,
+)
+from sb3_shapefix.algorithms.settings import copy_containers
 from sb3_shapefix.errors import CheckpointError
 from sb3_shapefix.signatures import like
-from sb3_shapefix.spaces.actions import ActionCodec
 
 SelfModel = TypeVar("SelfModel", bound="CheckpointMixin")
-_HEADER = ("observation_space", "action_space", "verbose", "_layout")
+_HEADER = ("observation_space", "action_space", "verbose", "start_time", "_layout", "preprocessing")
+
+
+class TranslatedActions:
+    """Saved as the action space where upstream would send undecoded actions. Its refusal names this class."""
 
 
 def read_header(path: files.PathOrFile, custom_objects: dict[str, object] | None = None) -> dict[str, Any]:
-    """The few entries of a checkpoint that are needed before the model is built."""
+    """
+    Read the few entries of a checkpoint that are needed before the model is built, in the current layout.
+
+    ``_layout`` is None in a file that upstream made, and ``action_space`` is the env's own.
+    """
     with files.naming_damage(path, "model"), zipfile.ZipFile(path) as archive:
         entries = json.loads(archive.read("data")) if "data" in archive.namelist() else {}
     header = json_to_data(json.dumps({key: entries[key] for key in _HEADER if key in entries}), custom_objects)
-    if "_layout" in entries and header.get("_layout", {}).get("version") != LAYOUT_VERSION:
+    if "_layout" not in entries:
+        return {**header, "_layout": None, "preprocessing": None}
+    layout = header.get("_layout", {})
+    if layout.get("version") not in range(1, LAYOUT_VERSION + 1):
         raise CheckpointError(f"The file {path} was saved by a later release. Upgrade sb3-shapefix to load it.")
-    return {"_layout": UPSTREAM_LAYOUT.copy(), **header}
+    if "action_space" in header and isinstance(header["action_space"], TranslatedActions | None):
+        header["action_space"] = layout["action_space"]
+    # Upstream carries both entries along unread. If it has trained the model since, they describe an earlier run.
+    outdated = "start_time" in layout and layout["start_time"] != header.get("start_time", layout["start_time"])
+    layout = {key: layout[key] for key in UPSTREAM_LAYOUT} | {"version": LAYOUT_VERSION}
+    layout["stacked"] |= outdated
+    return {**header, "_layout": layout, "preprocessing": None if outdated else header.get("preprocessing")}
+
+
+def _read_header_for_load(path: files.PathOrFile, custom_objects: dict[str, object]) -> dict[str, Any]:
+    """Take the env's own observation space out of ``custom_objects`` if the networks see another."""
+    header = read_header(path, custom_objects)
+    layout = header["_layout"]
+    if layout is None and upstream_weights.has_offset(header.get("action_space")):
+        upstream_weights.refuse_offset(read_header(path).get("action_space", header["action_space"]))
+    if layout and custom_objects.get("observation_space", ...) == layout["observation_space"]:
+        del custom_objects["observation_space"]
+        return read_header(path, custom_objects)
+    return header
+
+
+def _without_numpy(value: object) -> object:
+    """torch refuses to load NumPy's types, which get into an optimizer's settings from a tuner or a schedule."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return copy_containers(value, _without_numpy)
 
 
 class CheckpointMixin(AdoptionMixin):
-    def _saved_attributes(self) -> dict[str, Any]:
+    _loading = False
+
+    def _saved_attributes(self) -> dict[str, object]:
         """What a checkpoint holds in place of, or besides, the live attributes. Mixins add to it through super()."""
-        attributes: dict[str, Any] = getattr(super(), "_saved_attributes", dict)()
-        # Upstream would load the model and send undecoded actions. Without a space it refuses.
-        return attributes if self._action_codec.identity else {**attributes, "action_space": None}
+        # `learn` may append to these from another thread while they are being pickled.
+        attributes: dict[str, object] = {k: v.copy() for k, v in vars(self).copy().items() if isinstance(v, deque)}
+        attributes |= {"_layout": {**self._layout, "start_time": self.start_time}, "preprocessing": self.preprocessing}
+        return attributes if self._action_codec.identity else {**attributes, "action_space": TranslatedActions()}
 
     @like(BaseAlgorithm.save)
     def save(self, path: files.PathOrFile, *args: Any, **kwargs: Any) -> None:
@@ -45,11 +93,26 @@ class CheckpointMixin(AdoptionMixin):
         with files.replacing(path, "zip") as file:
             super(CheckpointMixin, saved).save(file, *args, **kwargs)
 
+    @like(BaseAlgorithm.get_parameters)
+    def get_parameters(self) -> dict[str, dict]:
+        return cast(dict, _without_numpy(super().get_parameters()))
+
     @like(BaseAlgorithm.set_parameters)
     def set_parameters(self, load_path_or_dict: Any, *args: Any, **kwargs: Any) -> None:
         source: Any = files.find(load_path_or_dict, "zip")
+        if not self._loading and upstream_weights.shifts_outputs(self._layout["action_space"], rescale=True):
+            self._require_same_meaning(source)
         with files.naming_damage(source, "model"):
             super().set_parameters(source, *args, **kwargs)
+
+    def _require_same_meaning(self, source: files.PathOrFile | dict[str, object]) -> None:
+        if isinstance(source, dict):
+            shifted = upstream_weights.is_marked(source)
+        else:
+            layout = read_header(source)["_layout"] or UPSTREAM_LAYOUT
+            shifted = upstream_weights.shifts_outputs(layout["action_space"], layout["rescale"])
+        if shifted not in (None, upstream_weights.shifts_outputs(self.native_action_space, self._layout["rescale"])):
+            raise upstream_weights.other_meaning_error(self.native_action_space, bool(shifted))
 
     @classmethod
     def load(
@@ -62,21 +125,38 @@ class CheckpointMixin(AdoptionMixin):
         force_reset: bool = True,
         **kwargs: Any,
     ) -> SelfModel:
+        """
+        Make a model from a checkpoint. To load weights into a model that exists, use :meth:`set_parameters`.
+
+        :param path: The zip file, with or without its suffix, or a file object
+        :param env: The env to train on. It gets the saved VecNormalize statistics and frame stack, unless it has its
+            own. ``predict`` needs none.
+        :param device: Where the networks go
+        :param custom_objects: Values to use in place of saved ones, which are then not unpickled. Give the env's own
+            spaces. ``{"preprocessing": None}`` leaves the saved statistics out.
+        :param print_system_info: Whether to print the versions that saved the file, and those installed
+        :param force_reset: Whether to reset the env before the next step
+        :param kwargs: Settings to change, such as ``learning_rate``
+        """
         path = files.find(path, "zip")
-        header = read_header(path, custom_objects)
+        custom_objects = copy_containers(custom_objects or {})
+        header = _read_header_for_load(path, custom_objects)
         if "observation_space" in header and "action_space" in header:  # else upstream says what is missing
-            layout, custom_objects = header["_layout"], dict(custom_objects or {})
-            if "observation_space" in custom_objects and header["observation_space"] == layout["observation_space"]:
-                del custom_objects["observation_space"]  # the native one, which the network does not take
-                header = read_header(path, custom_objects)
-            native = _convert_space(either(header["action_space"], layout["action_space"]))
-            custom_objects["action_space"] = native
-            codec = ActionCodec(native, cls._action_kind, cls.__name__, layout["rescale"])
-            layout["action_space"] = None if codec.identity else native
+            layout, seen = header["_layout"] or UPSTREAM_LAYOUT.copy(), _convert_space(header["observation_space"])
+            codec = cls._make_action_codec(_convert_space(header["action_space"]), layout["rescale"])
+            layout["action_space"] = None if codec.identity else codec.native
+            # Upstream holds the env against `custom_objects`, and then sets the keyword arguments.
+            custom_objects["action_space"] = codec.native
+            kwargs |= {"_layout": layout, "action_space": codec.space, "preprocessing": header["preprocessing"]}
+            kwargs |= {"_loading": True, "_given_no_normalizer": not has_normalizer(env)}
             if env is not None:
-                env = cls._wrap_env(env, header["verbose"])
-                require_same_spaces("load()", env, layout, _convert_space(header["observation_space"]), native)
-            # Upstream holds the env against `custom_objects`, and then sets these.
-            kwargs |= {"_layout": layout, "action_space": codec.space}
+                native = either(layout["observation_space"], seen)
+                trained_on = TrainedOn(seen, native, codec.native, header["preprocessing"])
+                env = cls._wrap_env(trained_on.wrap(env, "load()"), header["verbose"])
+                trained_on.require_same_spaces(env, "load()")
         with files.naming_damage(path, "model"):
-            return super().load(path, env, device, custom_objects, print_system_info, force_reset, **kwargs)
+            model = super().load(
+                path, env, device, custom_objects, print_system_info, force_reset, **copy_containers(kwargs)
+            )
+        del model._loading
+        return model

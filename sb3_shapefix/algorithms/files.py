@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import pickle
+import re
 import secrets
 import shutil
 import warnings
@@ -31,6 +32,12 @@ def naming_damage(path: object, content: str) -> Iterator[None]:
     except Exception as error:
         if not isinstance(error.__cause__ or error, zipfile.BadZipFile | pickle.UnpicklingError | EOFError):
             raise
+        if refused := re.search(r"Unsupported (?:global: GLOBAL|class) ([\w.]+)", str(error)):
+            raise CheckpointError(
+                f"The file {path} has a {refused[1]} among its weights or optimizer settings, and torch loads only "
+                "tensors and plain values from there. If you trust the file, allow that name with "
+                "torch.serialization.add_safe_globals, and load it again."
+            ) from error
         raise CheckpointError(
             f"The file {path} is cut off, damaged, or not a saved {content}. Copy it again, or load an earlier one."
         ) from error
@@ -73,9 +80,23 @@ def replacing(path: PathOrFile, suffix: str) -> Iterator[PathOrFile]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
+    except BaseException:
         draft.unlink(missing_ok=True)
+        raise
+    _move(draft, target)
+
+
+def _move(draft: Path, target: Path) -> None:
+    try:
+        draft.replace(target)
+    except OSError:  # A file that is a mount point, or open on Windows, can still be written to.
+        try:
+            shutil.copyfile(draft, target)
+        except OSError as error:
+            raise OSError(
+                error.errno, f"{error.strerror}. The complete file is kept as {draft}", str(target)
+            ) from error
+        draft.unlink()
 
 
 def _copy_access(old: Path, new: Path) -> None:

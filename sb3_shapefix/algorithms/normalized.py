@@ -1,10 +1,19 @@
-"""Keeping the fractions that VecNormalize makes out of integer observations."""
+"""Mending what goes wrong above a VecNormalize: integers lose their fractions, and images their transposition."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import (
+    VecEnv,
+    VecEnvWrapper,
+    VecFrameStack,
+    VecNormalize,
+    VecTransposeImage,
+    is_vecenv_wrapped,
+    unwrap_vec_wrapper,
+)
 
 from sb3_shapefix.type_aliases import Observation
 
@@ -54,3 +63,30 @@ def stack_floats(venv: VecEnv) -> VecNormalize | None:
         for key in stacks.keys() & _normalized_keys(normalizer):
             stacks[key].stacked_obs = _as_floats(stacks[key].stacked_obs)
     return normalizer
+
+
+class TransposedOriginals:
+    """A VecNormalize as a replay buffer needs it when a VecTransposeImage lies above: with images channels first."""
+
+    normalizer: VecNormalize
+    _transposer: VecTransposeImage
+
+    def __init__(self, normalizer: VecNormalize, transposer: VecTransposeImage) -> None:
+        vars(self).update(normalizer=normalizer, _transposer=transposer)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self).get("normalizer"), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.normalizer, name, value)
+
+    def get_original_obs(self) -> Observation:
+        return self._transposer.transpose_observations(self.normalizer.get_original_obs())
+
+
+def with_transposed_originals(normalizer: VecNormalize | None, venv: VecEnv) -> VecNormalize | None:
+    """Only images that are not normalised stay images, so nothing else about ``normalizer`` needs to change."""
+    transposer = unwrap_vec_wrapper(venv, VecTransposeImage)
+    if normalizer is None or transposer is None or not is_vecenv_wrapped(transposer, VecNormalize):
+        return normalizer
+    return cast(VecNormalize, TransposedOriginals(normalizer, transposer))

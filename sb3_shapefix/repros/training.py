@@ -1,8 +1,10 @@
 """Faults in what training stores and saves, outside the PPO loop."""
 
+import io
 import tempfile
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -10,7 +12,7 @@ from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from sb3_shapefix.repros.scenario import Library, judge, scenario
-from sb3_shapefix.repros.toys import Toy, box, small
+from sb3_shapefix.repros.toys import Toy, box, pixels, small
 
 
 @scenario(
@@ -103,7 +105,7 @@ def normalized_integer_ends(library: Library) -> str:
     symptom="wrong: PPO",
 )
 def policy_save(library: Library) -> str:
-    space = box(1, 36, 36, low=0, high=255, dtype=np.uint8)
+    space = pixels(1, 36, 36)
     images = np.random.default_rng(0).integers(0, 256, (8, *space.shape), np.uint8)
     options: dict[str, Any] = {"share_features_extractor": False, "features_extractor_kwargs": {"features_dim": 8}}
     for name in "PPO", "RecurrentPPO":
@@ -114,3 +116,90 @@ def policy_save(library: Library) -> str:
         before, after = (each.predict(images, deterministic=True)[0] for each in (policy, loaded))
         judge((before == after).all(), f"{name}: {(before != after).mean():.0%} of the actions differ after loading")
     return "the same actions after loading"
+
+
+@scenario(
+    "assigned-settings",
+    title="model.learning_rate = 0, or a new gamma, on a model that exists",
+    upstream="The model goes on with the old value",
+    ours="It takes effect",
+    symptom="wrong: the weights moved",
+    report="sb3#735",
+)
+def assigned_settings(library: Library) -> str:
+    model = small(library, "PPO", Toy(reward=lambda observation, action: action))
+    before, model.learning_rate, model.gamma = model.policy.parameters_to_vector(), 0, 0.5
+    moved = np.abs(model.learn(8).policy.parameters_to_vector() - before).max()
+    gamma = model.rollout_buffer.gamma
+    return judge(moved == 0 and gamma == 0.5, f"the weights moved by {moved:.1g}, and returns use gamma={gamma}")
+
+
+@scenario(
+    "shared-policy-kwargs",
+    title="One policy_kwargs dict for SAC and then for DQN",
+    upstream="SAC writes into it, and DQN fails",
+    ours="The dict stays as it was",
+    symptom="TypeError: .*use_sde",
+)
+def shared_policy_kwargs(library: Library) -> str:
+    shared = {"net_arch": [8]}
+    library.SAC("MlpPolicy", Toy(None, box(1)), buffer_size=8, policy_kwargs=shared)
+    library.DQN("MlpPolicy", Toy(), buffer_size=8, policy_kwargs=shared)
+    return judge(shared == {"net_arch": [8]}, f"the dict is {shared}")
+
+
+@scenario(
+    "normalized-transposed-images",
+    title="Channel-last images under VecNormalize(norm_obs=False), off-policy",
+    upstream="ValueError: the replay buffer gets them untransposed",
+    ours="Trains",
+    symptom="could not broadcast",
+    report="sb3#819",
+)
+def normalized_transposed_images(library: Library) -> str:
+    env = VecNormalize(library.make_vec_env(lambda: Toy(pixels(4, 5, 3), box(1))), norm_obs=False)
+    small(library, "SAC", env).learn(12)
+    return "trains"
+
+
+@scenario(
+    "discrete-prediction",
+    title="env.step(model.predict(obs)[0]) on FrozenLake",
+    upstream="TypeError: the action is an array, which cannot index a dict",
+    ours="It is a NumPy integer",
+    symptom="unhashable type",
+)
+def discrete_prediction(library: Library) -> str:
+    env = gym.make("FrozenLake-v1")
+    action, _ = small(library, "PPO", "FrozenLake-v1").predict(env.reset(seed=0)[0])
+    env.step(action)
+    return f"the env takes the {type(action).__name__}"
+
+
+@scenario(
+    "numpy-optimizer-setting",
+    title="A NumPy float as weight_decay, then save and load",
+    upstream="UnpicklingError: the checkpoint cannot be loaded",
+    ours="It loads",
+    symptom="UnpicklingError",
+)
+def numpy_optimizer_setting(library: Library) -> str:
+    settings = {"optimizer_kwargs": {"weight_decay": np.float64(0.01)}}
+    small(library, "PPO", Toy(), policy_kwargs=settings).save(file := io.BytesIO())
+    library.PPO.load(file)
+    return "loads"
+
+
+@scenario(
+    "ars-resume",
+    title="ARS.load, then learn",
+    upstream="The search starts again from zero",
+    ours="It goes on from the loaded weights",
+    symptom="wrong: weights of 1 became 0",
+)
+def ars_resume(library: Library) -> str:
+    model = library.ARS("LinearPolicy", Toy(), n_delta=1, learning_rate=0)
+    model.policy.load_from_vector(np.ones(model.n_params))
+    model.save(file := io.BytesIO())
+    resumed = library.ARS.load(file, Toy()).learn(1).policy.parameters_to_vector().mean()
+    return judge(resumed == 1, f"weights of 1 became {resumed:g} at a learning rate of 0")

@@ -1,19 +1,25 @@
 """A checkpoint is never lost, and knows its env."""
 
+import errno
 import io
 import json
 import multiprocessing
 import os
 import random
 import resource
+import shutil
 import signal
 import stat
+import sys
 import threading
 import time
 import zipfile
+from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 from helpers import Toy, small, weights
 
@@ -117,6 +123,62 @@ def test_write_protection(model, tmp_path):
     assert process.exitcode == 0 and zipfile.is_zipfile(tmp_path / "sealed/open.zip")
 
 
+def test_a_file_that_cannot_be_swapped_is_written_in_place(model, tmp_path, monkeypatch):
+    def busy(*_):  # as for a mount point
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    (path := tmp_path / "model.zip").touch()
+    monkeypatch.setattr(Path, "replace", busy)
+    model.save(path)
+    assert os.listdir(tmp_path) == ["model.zip"] and sf.DQN.load(path).num_timesteps == 12
+    monkeypatch.setattr(shutil, "copyfile", busy)
+    with pytest.raises(OSError, match=r"complete file is kept as .*\.tmp"):
+        model.save(path)
+    assert sf.DQN.load(next(tmp_path.glob(".*.tmp"))).num_timesteps == 12
+
+
+def test_numpy_numbers_among_the_optimizers_settings():
+    settings = {"weight_decay": np.float64(0.25), "betas": (np.float64(0.5), np.float64(0.75))}
+    model = small("PPO", Toy(), policy_kwargs={"optimizer_kwargs": settings}).learn(8)
+    model.save(file := io.BytesIO())
+    for library in sf, UPSTREAM:
+        group = library.PPO.load(file).policy.optimizer.param_groups[0]
+        assert (group["weight_decay"], group["betas"]) == (0.25, (0.5, 0.75))
+    assert type(model.policy.optimizer.param_groups[0]["weight_decay"]) is np.float64
+
+
+def test_what_torch_refuses_to_load_is_named(model):
+    model.policy.optimizer.param_groups[0]["share"] = Fraction(1, 3)
+    model.save(file := io.BytesIO())
+    with pytest.raises(sf.CheckpointError, match=r"has a fractions\.Fraction among.*add_safe_globals"):
+        sf.DQN.load(file)
+
+
+@pytest.mark.parametrize("name", ["PPO", "DQN", "TD3"])
+def test_saving_and_predicting_from_a_second_thread(name):
+    space = box(2, low=3, high=9, dtype=int) if name == "TD3" else spaces.Discrete(3, start=5)
+    model, errors = small(name, Toy(None, space)).learn(16), []
+
+    def learn():
+        try:
+            model.learn(160)
+        except Exception as error:
+            errors.append(error)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        (thread := threading.Thread(target=learn)).start()
+        model.save(file := io.BytesIO())
+        while thread.is_alive():
+            assert all(space.contains(model.predict(np.zeros(3))[0]) for _ in range(20))
+            model.save(file := io.BytesIO())
+    finally:
+        thread.join()
+        sys.setswitchinterval(interval)
+    assert not errors and type(model).load(file).native_action_space == space
+
+
 def test_file_objects_stay_open_and_pipes_stay_pipes(model, tmp_path):
     with open(tmp_path / "file", "w+b") as file:
         model.save(file)
@@ -153,7 +215,7 @@ def test_damaged_and_missing_files_are_named(model, tmp_path):
 def test_a_later_layout_is_refused(model, tmp_path):
     model._layout["version"] += 1
     model.save(tmp_path / "model")
-    assert json.loads(zipfile.ZipFile(tmp_path / "model.zip").read("data"))["_layout"]["version"] == 2
+    assert json.loads(zipfile.ZipFile(tmp_path / "model.zip").read("data"))["_layout"]["version"] == 3
     with pytest.raises(sf.CheckpointError, match="later release"):
         sf.DQN.load(tmp_path / "model")
 
@@ -188,22 +250,71 @@ def test_other_native_spaces_are_refused(made_for, given, message):
     assert sf.PPO.load(file, Toy(*made_for)).learn(8).num_timesteps == 8
 
 
-@pytest.mark.parametrize("space", [box(2, low=-90, high=90, dtype=np.int64), spaces.Discrete(3, start=1)])
-def test_upstream_checkpoints_on_translated_actions_keep_their_meaning(space):
-    theirs, file = small("PPO", Toy(None, space), library=UPSTREAM), io.BytesIO()
+def saved(model):
+    model.save(file := io.BytesIO())
+    return file
+
+
+INTEGERS = box(2, low=-90, high=90, dtype=np.int64)
+OFFSETS = [spaces.Discrete(3, start=-1), spaces.MultiDiscrete([3, 3], start=[0, 1])]
+
+
+def test_upstream_checkpoints_on_an_integer_box_keep_their_meaning():
+    theirs = small("PPO", Toy(None, INTEGERS), library=UPSTREAM)
     theirs.policy.action_net.bias.data += 7.3
-    theirs.save(file)
-    expected = np.rint(theirs.predict(np.ones(3), deterministic=True)[0]) + getattr(space, "start", 0)
+    expected, file = np.rint(theirs.predict(np.ones(3), deterministic=True)[0]), saved(theirs)
     for _ in range(2):
-        ours = sf.PPO.load(file, Toy(None, space))
+        ours = sf.PPO.load(file, Toy(None, INTEGERS))
         np.testing.assert_array_equal(ours.predict(np.ones(3), deterministic=True)[0], expected)
-        ours.save(file := io.BytesIO())
+        file = saved(ours)
+    ours.set_parameters(theirs.get_parameters())
     assert ours.learn(8).num_timesteps == 8
 
 
-def test_upstream_refuses_a_model_whose_actions_it_would_not_decode():
-    small("SAC", Toy(None, box(1, low=0, high=100, dtype=np.int64))).save(file := io.BytesIO())
-    with pytest.raises(ValueError, match="not a Gymnasium space"):
+@pytest.mark.parametrize("space", OFFSETS)
+def test_upstream_checkpoints_on_an_offset_are_refused_with_a_remedy_that_works(space):
+    theirs = small("PPO", Toy(None, space), library=UPSTREAM)
+    with pytest.raises(sf.CheckpointError, match="Upstream ignores `start`"):
+        sf.PPO.load(saved(theirs))
+    plain = spaces.Discrete(3) if isinstance(space, spaces.Discrete) else spaces.MultiDiscrete([3, 3])
+    ours = sf.PPO.load(saved(theirs), Toy(None, plain), custom_objects={"action_space": plain})
+    np.testing.assert_array_equal(*(model.predict(np.ones(3), deterministic=True)[0] for model in (ours, theirs)))
+
+
+@pytest.mark.parametrize("space", [INTEGERS, box(1, low=0, high=9, dtype=np.float16), *OFFSETS])
+def test_set_parameters_takes_only_weights_with_the_same_meaning(space):
+    theirs, model = (small("PPO", Toy(None, space), library=library, seed=1) for library in (UPSTREAM, sf))
+    ours, before = small("PPO", Toy(None, space), seed=2), weights(model)
+    for source in saved(theirs), theirs.get_parameters():
+        with pytest.raises(sf.CheckpointError, match="trained for upstream's raw outputs"):
+            model.set_parameters(source)
+    assert (weights(model) == before).all()
+    th.save(ours.policy.state_dict(), file := io.BytesIO())
+    state_dicts = th.load(io.BytesIO(file.getvalue()), weights_only=True), dict(ours.policy.state_dict())
+    for source in saved(ours), ours.get_parameters(), *({"policy": state} for state in state_dicts):
+        model.policy.load_from_vector(before.copy())
+        model.set_parameters(source, exact_match=False)
+        assert (weights(model) == weights(ours)).all()
+
+
+def test_rescaled_weights_do_not_go_into_a_model_from_upstream():
+    model = sf.PPO.load(saved(small("PPO", Toy(None, INTEGERS), library=UPSTREAM)))
+    with pytest.raises(sf.CheckpointError, match="trained for this package's"):
+        model.set_parameters(small("PPO", Toy(None, INTEGERS)).get_parameters())
+
+
+def test_upstream_checkpoints_on_observations_that_are_encoded_here():
+    make = lambda: Toy(spaces.Discrete(3, start=1))  # noqa: E731
+    with pytest.raises(sf.SpaceMismatchError, match="Upstream trained it on observations that are encoded here"):
+        sf.PPO.load(saved(small("PPO", make(), library=UPSTREAM)), make())
+
+
+def test_upstream_refuses_a_model_whose_actions_it_would_not_decode(monkeypatch):
+    file = saved(small("SAC", Toy(None, box(1, low=0, high=100, dtype=np.int64))))
+    with pytest.raises(ValueError, match=r"sb3_shapefix.* not a Gymnasium space"):
+        UPSTREAM.SAC.load(file)
+    monkeypatch.setitem(sys.modules, "sb3_shapefix.algorithms.checkpoint", None)
+    with pytest.raises(ImportError, match="sb3_shapefix"):
         UPSTREAM.SAC.load(file)
 
 
@@ -217,11 +328,8 @@ def test_custom_objects_are_native_spaces():
 
 def test_a_replay_buffer_that_does_not_fit_is_not_added_to(tmp_path):
     space = box(1, low=0, high=100, dtype=np.int64)
-    for library, n_envs, message in (sf, 2, "filled by 2 env"), (UPSTREAM, 1, "Start with an empty buffer"):
-        small("SAC", sf.make_vec_env(lambda: Toy(None, space), n_envs), library=library).save_replay_buffer(
-            tmp_path / "b"
-        )
-        model = small("SAC", Toy(None, space))
+    small("SAC", Toy(None, space), library=UPSTREAM).save_replay_buffer(tmp_path / "b")
+    model = small("SAC", Toy(None, space))
+    with pytest.raises(sf.CheckpointError, match="Start with an empty buffer"):
         model.load_replay_buffer(tmp_path / "b")
-        with pytest.raises(sf.CheckpointError, match=message):
-            model.learn(4)
+        model.learn(4)

@@ -28,7 +28,7 @@ def parameters(function):
     return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
 
 
-@pytest.mark.parametrize("name", [*ALL, "DummyVecEnv", "SubprocVecEnv", "EvalCallback"])
+@pytest.mark.parametrize("name", [*ALL, "ARS", "DummyVecEnv", "SubprocVecEnv", "EvalCallback"])
 def test_classes_have_upstreams_base_and_signatures(name):
     ours, theirs = getattr(sf, name), getattr(UPSTREAM, name)
     assert issubclass(ours, theirs) and parameters(ours) == parameters(theirs)

@@ -75,11 +75,9 @@ def test_predict_never_guesses_at_a_batch():
         predict(np.array([[0, 1], [2, 2]]))
 
 
-def test_predict_takes_fractions_only_from_vec_normalize():
-    make = partial(sf.make_vec_env, partial(Toy, box(1, dtype=np.int64)))
-    with pytest.raises(sf.InputError, match="cannot hold that"):
-        small("PPO", make()).predict([0.5])
-    model = small("PPO", vec_env.VecNormalize(make()))
+@pytest.mark.parametrize("wrapper", [vec_env.VecNormalize, vec_env.VecMonitor])
+def test_predict_takes_fractions_for_an_integer_box_as_upstream_does(wrapper):
+    model = small("PPO", wrapper(sf.make_vec_env(partial(Toy, box(1, dtype=np.int64)))))
     seen = []
     model.policy.features_extractor.register_forward_hook(lambda _, inputs, output: seen.append(output.item()))
     model.predict([0.5])

@@ -1,0 +1,144 @@
+"""Augmented random search, which has no rollouts: it scores copies of the policy on the env."""
+
+from typing import Any
+
+import numpy as np
+import sb3_contrib as contrib
+import torch as th
+from gymnasium import spaces
+from sb3_contrib.ars.policies import ARSPolicy
+from sb3_contrib.common.vec_env import AsyncEval
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+
+from sb3_shapefix.algorithms.base import BaseMixin, Prediction
+from sb3_shapefix.errors import DivergenceError
+from sb3_shapefix.kernel.finite import NonFinite, finite
+from sb3_shapefix.kernel.translate import KernelCache, Translator
+from sb3_shapefix.overrides import is_library_function
+from sb3_shapefix.signatures import like
+from sb3_shapefix.spaces.actions import ActionCodec, ActionKind
+from sb3_shapefix.spaces.tree import leaves
+from sb3_shapefix.training.backend import Backend
+from sb3_shapefix.training.divergence import diverged
+from sb3_shapefix.type_aliases import Observation
+
+
+class DecodingPredict:
+    """Takes the place of a policy's ``predict``, and travels with its copies, to ``AsyncEval``'s workers too."""
+
+    def __init__(self, policy: BasePolicy, codec: ActionCodec) -> None:
+        self._policy, self._codec = policy, codec
+
+    def __call__(self, observation: Observation, *args: Any, **kwargs: Any) -> Prediction:
+        actions, state = type(self._policy).predict(self._policy, observation, *args, **kwargs)
+        if actions.shape == self._codec.space.shape:
+            return self._codec.decode(actions, 1)[0], state
+        return self._codec.decode(actions, len(actions)), state
+
+
+class _KernelPolicy:
+    """``ARSPolicy.predict`` in NumPy, but for the clipping, which decoding does."""
+
+    def __init__(self, translator: Translator) -> None:
+        policy: Any = translator.policy
+        decoding = isinstance(policy.predict, DecodingPredict) and type(policy).predict is BasePolicy.predict
+        methods = ("_predict", "obs_to_tensor", "extract_features") + ("predict",) * (not decoding)
+        translator.require_default(policy, ARSPolicy, *methods)
+        self._features = translator.features(policy, policy.features_extractor)
+        self._mlp, self._policy, self._space = translator.mlp(policy.action_net), policy, policy.action_space
+
+    def __call__(self, observation: Observation) -> np.ndarray:
+        output = finite(self._mlp.forward(self._features(observation))[-1])
+        if isinstance(self._space, spaces.Discrete):
+            return output.argmax(1)
+        output = output.reshape(-1, *self._space.shape)
+        return self._policy.unscale_action(output) if self._policy.squash_output else output
+
+
+class SearchMixin(contrib.ARS):
+    """Works in the spaces that the networks see."""
+
+    _actor_cache: KernelCache[_KernelPolicy]
+    weights: th.Tensor  # type: ignore[assignment]
+    _merged_counts: dict[str, float]
+    backend = Backend("torch", "the random search, which has no gradient")
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self._actor_cache, self._merged_counts = KernelCache(), {}
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_actor_cache", "_merged_counts"]
+
+    def set_parameters(self, *args: Any, **kwargs: Any) -> None:
+        """The search goes on from ``weights``, which upstream leaves at their initial value."""
+        super().set_parameters(*args, **kwargs)
+        self.weights = th.nn.utils.parameters_to_vector(self.policy.parameters()).detach()
+
+    @like(contrib.ARS.predict)
+    def predict(self, observation: Observation, state: Any = None, *args: Any, **kwargs: Any) -> Prediction:
+        policy = self.policy
+        if is_library_function(super().predict) and (kernel := self._actor_cache.get(policy, _KernelPolicy)):
+            try:
+                return kernel(observation), state
+            except NonFinite as error:
+                raise diverged(self, "predict", error, {"the observation": observation}, {}) from error
+        if isinstance(policy.predict, DecodingPredict):
+            return type(policy).predict(policy, observation, state, *args, **kwargs)
+        return super().predict(observation, state, *args, **kwargs)
+
+    def evaluate_candidates(
+        self, candidate_weights: th.Tensor, callback: BaseCallback, async_eval: AsyncEval | None
+    ) -> th.Tensor:
+        """
+        Return the total reward of each candidate.
+
+        :param candidate_weights: One row of weights for each candidate
+        :param callback: Called at every step, and at the start and the end
+        :param async_eval: Worker processes to evaluate in, or None to use the model's env
+        """
+        normalizer = self._vec_normalize_env
+        if async_eval is None or normalizer is None or not isinstance(getattr(normalizer, "obs_rms", None), dict):
+            returns = super().evaluate_candidates(candidate_weights, callback, async_eval)
+        else:
+            self._vec_normalize_env = None  # upstream cannot merge the statistics of a Dict
+            try:
+                returns = super().evaluate_candidates(candidate_weights, callback, async_eval)
+            finally:
+                self._vec_normalize_env = normalizer
+            self._merge_statistics(normalizer.obs_rms, async_eval)
+        if not returns.isfinite().all():
+            raise DivergenceError(
+                "learn() got NaN or infinity as the return of a candidate, so the weights were not updated. Look for "
+                "it in the env's rewards: sb3_shapefix.make_vec_env names the step."
+            )
+        return returns
+
+    def _merge_statistics(self, statistics: dict[str, RunningMeanStd], async_eval: AsyncEval) -> None:
+        """As upstream merges those of a Box. Each worker began with the last merged count, which is taken off."""
+        workers: Any = async_eval.get_obs_rms()
+        for key, merged in statistics.items():
+            for worker in workers:
+                merged.combine(worker[key])
+                merged.count -= self._merged_counts.get(key, 0)
+        self._merged_counts = {key: merged.count for key, merged in statistics.items()}
+        async_eval.sync_obs_rms(statistics)  # type: ignore[arg-type]
+
+
+class ARS(BaseMixin, SearchMixin, contrib.ARS, actions=ActionKind.ANY):  # type: ignore[misc]
+    """Upstream's ARS, for any observation space, and any tree of Box actions or of discrete actions."""
+
+    @classmethod
+    def _make_action_codec(cls, native: spaces.Space, rescale: bool = True) -> ActionCodec:
+        """The policy puts out a Box or one Discrete."""
+        if isinstance(native, spaces.Box) and native.is_bounded():
+            return super()._make_action_codec(native, rescale)
+        continuous = any(isinstance(leaf.space, spaces.Box) for leaf in leaves(native, "action_space"))
+        return ActionCodec(native, ActionKind.CONTINUOUS if continuous else ActionKind.ONE_CHOICE, "ARS", rescale)
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        if not self._action_codec.identity:
+            vars(self.policy)["predict"] = DecodingPredict(self.policy, self._action_codec)

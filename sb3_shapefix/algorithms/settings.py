@@ -1,0 +1,83 @@
+"""Settings that take effect when they are assigned. Upstream reads them once, when it builds the model."""
+
+import copy
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import torch as th
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_shapefix.errors import InputError
+
+T = TypeVar("T")
+
+
+def copy_containers(value: T, convert: Callable[[Any], object] | None = None) -> T:
+    """Copy nested dicts, lists and tuples but nothing in them, or one level with ``convert`` applied to its items."""
+    convert = convert or copy_containers
+    if isinstance(value, dict):
+        twin = copy.copy(value)  # keeps the class, and the metadata of a state dict
+        twin.update({key: convert(item) for key, item in value.items()})
+        return twin
+    return cast(T, type(value)(map(convert, value))) if type(value) in (list, tuple) else value  # type: ignore[call-arg, call-overload]
+
+
+def _setting(name: str, apply: Callable[[Any, str, Any], None]) -> property:
+    """An attribute that only exists once it is set. Once the model is built, ``apply`` follows each assignment."""
+
+    def get(model: object) -> object:
+        try:
+            return model.__dict__[name]
+        except KeyError:
+            raise AttributeError(f"{type(model).__name__!r} object has no attribute {name!r}") from None
+
+    def assign(model: object, value: object) -> None:
+        known, before = name in vars(model) and "policy" in vars(model), vars(model).get(name)
+        vars(model)[name] = value
+        try:
+            if known:
+                apply(model, name, value)
+        except Exception:
+            vars(model)[name] = before
+            raise
+
+    return property(get, assign)
+
+
+def _renew_learning_rate(model: Any, name: str, value: object) -> None:
+    model._setup_lr_schedule()
+
+
+def _tell_buffers(model: Any, name: str, value: float) -> None:
+    for kind in "rollout_buffer", "replay_buffer":
+        if hasattr(buffer := getattr(model, kind, None), name):
+            setattr(buffer, name, value)
+        if name in (arguments := getattr(model, f"{kind}_kwargs", {})):  # `load` builds the buffer from these
+            arguments[name] = value
+
+
+def _renew_exploration(model: Any, name: str, value: float) -> None:
+    ends = model.exploration_initial_eps, model.exploration_final_eps
+    model.exploration_schedule = LinearSchedule(*ends, model.exploration_fraction)
+
+
+def _fix_entropy_coefficient(model: Any, name: str, value: float | str) -> None:
+    """SAC and its kin keep the coefficient in a tensor, or learn it. The on-policy algorithms read the attribute."""
+    if not hasattr(model, "ent_coef_optimizer"):
+        return
+    if not str(value).startswith("auto"):
+        model.ent_coef_tensor = th.tensor(float(value), device=model.device)
+        model.ent_coef_optimizer = model.log_ent_coef = None
+    elif model.ent_coef_optimizer is None:
+        raise InputError(f"This model has a fixed ent_coef. Assign a number, or make a model with ent_coef={value!r}.")
+
+
+class SettingsMixin:
+    if not TYPE_CHECKING:  # each algorithm has its own of these, with its own types
+        learning_rate = _setting("learning_rate", _renew_learning_rate)
+        gamma = _setting("gamma", _tell_buffers)
+        gae_lambda = _setting("gae_lambda", _tell_buffers)
+        ent_coef = _setting("ent_coef", _fix_entropy_coefficient)
+        exploration_initial_eps = _setting("exploration_initial_eps", _renew_exploration)
+        exploration_final_eps = _setting("exploration_final_eps", _renew_exploration)
+        exploration_fraction = _setting("exploration_fraction", _renew_exploration)
