@@ -24,6 +24,7 @@ from sb3_shapefix.her.buffer import HerReplayBuffer
 from sb3_shapefix.replay.demonstrations import Episode
 
 __version__ = "0.2.0"
+from sb3_shapefix.envs.make import make_atari_env
 
 __all__ = [
     "A2C",
@@ -59,5 +60,6 @@ __all__ = [
     "check_env",
     "evaluate_maskable_policy",
     "evaluate_policy",
+    "make_atari_env",
     "make_vec_env",
 ]

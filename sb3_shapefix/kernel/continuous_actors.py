@@ -1,10 +1,13 @@
-"""The actors of TD3, SAC and TQC in NumPy. Their actions span -1..1."""
+"""The actors of TD3, SAC, TQC and CrossQ in NumPy. Their actions span -1..1."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch as th
+from sb3_contrib.crossq import policies as crossq
 from sb3_contrib.tqc import policies as tqc
 from stable_baselines3.common.distributions import (
     SquashedDiagGaussianDistribution,
@@ -39,11 +42,11 @@ class DeterministicActor(Network):
         return finite(self.mlp.forward(self.features(observation))[-1])
 
 
-class GaussianActor(Network):
+class GaussianActor(Network, ABC):
     """What the two stochastic actors share: a trunk, and a mean that is squashed by tanh once noise is added."""
 
     def __init__(self, translator: Translator, module: sac.Actor) -> None:
-        self._library = tqc if isinstance(module, tqc.Actor) else sac
+        self._library: Any = next((library for library in (tqc, crossq) if isinstance(module, library.Actor)), sac)
         methods = "_predict", "get_action_dist_params", "action_log_prob"
         super().__init__(translator, module, self._library.Actor, *methods)
         self._trunk, self._mean = translator.mlp(module.latent_pi), translator.mlp(module.mu)
@@ -53,16 +56,16 @@ class GaussianActor(Network):
         mean = self._mean.forward(latent)[-1]
         return np.tanh(finite(mean if deterministic else mean + self._exploration_noise(latent)))
 
-    def _exploration_noise(self, latent: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
+    @abstractmethod
+    def _exploration_noise(self, latent: np.ndarray) -> np.ndarray: ...
 
+    @abstractmethod
     def sample(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, Backward]:
         """
         Draw actions for an update. Return them, their log-probabilities as a column, and the way back.
 
         :param features: Those of a batch's observations, then those of its next observations, which get no gradient
         """
-        raise NotImplementedError
 
     def _backward(self, trunk: list, mean: list, d_mean: np.ndarray, d_latent: np.ndarray) -> None:
         """:param d_latent: What reaches the trunk's output through the noise"""

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch as th
+from sb3_contrib.common.torch_layers import BatchRenorm1d
 from torch import nn
 
 from sb3_shapefix.kernel.products import ONE_THREAD, has_onednn, matmul, onednn_linear, suits_onednn, sum_rows
@@ -154,6 +155,21 @@ class LayerNorm:
         for weight, d_weight in zip(weights, d_weights, strict=False):
             weight.grad[:] = d_weight.numpy()
         return d_input.numpy()
+
+
+class RunningNorm:
+    """CrossQ's ``BatchRenorm1d`` in evaluation mode. Only a network that acts has one."""
+
+    def __init__(self, module: BatchRenorm1d, *weights: Weight) -> None:
+        self._mean, self._var = module.ra_mean.numpy()[None], module.ra_var.numpy()[None]
+        self._eps, self._affine = np.array(module.eps, np.float32), [weight.data[None] for weight in weights]
+
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        y = (x - self._mean) / np.sqrt(self._var + self._eps)
+        return y * self._affine[0] + self._affine[1] if self._affine else y
+
+    def backward(self, x: np.ndarray, y: np.ndarray, grad: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray:
+        raise TypeError("In an update, BatchRenorm uses the statistics of the batch.")
 
 
 class Mlp:

@@ -40,5 +40,5 @@ def flatten(space: spaces.Space, normalize_images: bool) -> Features:
 
 def combine(space: spaces.Dict, keys: list[str], normalize_images: bool) -> Features:
     """The features of a Dict: those of ``keys``, side by side."""
-    parts = [(key, flatten(space[key], normalize_images)) for key in keys]
+    parts = [(key, flatten(space[key], normalize_images)) for key in keys if get_flattened_obs_dim(space[key])]
     return lambda observations: np.concatenate([part(observations[key]) for key, part in parts], axis=1)

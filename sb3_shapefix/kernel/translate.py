@@ -5,12 +5,13 @@ from typing import Generic, TypeVar
 
 import torch as th
 from gymnasium import spaces
+from sb3_contrib.common.torch_layers import BatchRenorm1d
 from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
 from sb3_shapefix.kernel import features
-from sb3_shapefix.kernel.dense import ACTIVATIONS, Dense, Layer, LayerNorm, Mlp, Weight
+from sb3_shapefix.kernel.dense import ACTIVATIONS, Dense, Layer, LayerNorm, Mlp, RunningNorm, Weight
 from sb3_shapefix.kernel.fingerprint import Fingerprint
 from sb3_shapefix.networks.extractors import FittedCombinedExtractor
 from sb3_shapefix.overrides import HOOK_TABLES, global_hook_tables, uses_default_methods
@@ -35,6 +36,9 @@ class Unsupported(Exception):
 
 class Translator:
     """Translates one policy part by part. Its ``fingerprint`` watches each part that it has looked at."""
+
+    #: Whether the kernel will take no backward pass, so that layers may be taken in their evaluation mode
+    only_acts = False
 
     def __init__(self, policy: nn.Module) -> None:
         self.policy, self.fingerprint = policy, Fingerprint()
@@ -110,8 +114,9 @@ class Translator:
     def mlp(self, *parts: nn.Module) -> Mlp:
         """The layers of ``parts``, one after the other."""
         layers: list[Layer] = []
+        kinds = [*ACTIVATIONS, nn.LayerNorm, *([BatchRenorm1d] if self.only_acts else [])]
         for module in self._modules(*parts):
-            kind = next((kind for kind in (*ACTIVATIONS, nn.LayerNorm) if isinstance(module, kind)), nn.Linear)
+            kind = next((kind for kind in kinds if isinstance(module, kind)), nn.Linear)
             self.require_default(module, kind)
             previous = layers[-1] if layers else None
             if kind is nn.Linear:
@@ -119,6 +124,11 @@ class Translator:
             elif isinstance(module, nn.LayerNorm):
                 names = ("weight", "bias") if module.elementwise_affine else ()
                 layers.append(LayerNorm(module.eps, *(self.weight(module, name) for name in names)))
+            elif isinstance(module, BatchRenorm1d):
+                weights = [self.weight(module, name) for name in ("scale", "bias")]
+                for name in "ra_mean", "ra_var":
+                    self.fingerprint.watch_memory(module._buffers, name)
+                layers.append(RunningNorm(module, *weights[: 2 * module.affine]))
             else:
                 # An activation may overwrite its input, which nothing else must need then.
                 overwritable = isinstance(previous, LayerNorm) or (isinstance(previous, Dense) and not previous.relu)

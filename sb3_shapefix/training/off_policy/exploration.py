@@ -3,12 +3,14 @@
 import math
 import warnings
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from sb3_contrib import QRDQN
+from sb3_contrib.crossq.policies import CrossQPolicy
 from sb3_contrib.qrdqn.policies import QRDQNPolicy, QuantileNetwork
 from sb3_contrib.tqc.policies import TQCPolicy
 from stable_baselines3 import DQN
@@ -27,6 +29,7 @@ from sb3_shapefix.kernel.finite import NonFinite, finite
 from sb3_shapefix.kernel.q_networks import QNetwork
 from sb3_shapefix.kernel.translate import KernelCache, Translator
 from sb3_shapefix.overrides import is_library_function, uses_default_methods
+from sb3_shapefix.training.callback_views import DeferredDistribution
 from sb3_shapefix.training.divergence import diverged, is_non_finite
 from sb3_shapefix.type_aliases import Observation
 
@@ -37,6 +40,7 @@ _PREDICT = ("predict", "_predict", "obs_to_tensor")
 _ACTORS: dict[type, tuple[str, Callable[[Translator, Any], GaussianActor | DeterministicActor | QNetwork]]] = {
     SACPolicy: ("actor", gaussian_actor),
     TQCPolicy: ("actor", gaussian_actor),
+    CrossQPolicy: ("actor", gaussian_actor),
     TD3Policy: ("actor", DeterministicActor),
     DQNPolicy: ("q_net", QNetwork),
     QRDQNPolicy: ("quantile_net", QNetwork),
@@ -48,12 +52,28 @@ class KernelActor:
 
     def __init__(self, translator: Translator) -> None:
         policy: Any = translator.policy
+        translator.only_acts = True
         base = next((base for base in _ACTORS if isinstance(policy, base)), SACPolicy)
         translator.require_default(policy, base, *_PREDICT, "unscale_action")
         name, translate = _ACTORS[base]
         self.network, self._bounds = translate(translator, getattr(policy, name)), None
         if isinstance(space := policy.action_space, spaces.Box):
             self._bounds = space.low[None], 0.5 * (space.high - space.low)[None], (-1, *space.shape)
+
+    @cached_property
+    def _distribution(self) -> DeferredDistribution:
+        return DeferredDistribution(self.network.module.action_dist)  # type: ignore[arg-type]
+
+    def show_distribution(self, observation: Observation) -> None:
+        """Let a callback find the step's distribution in ``actor.action_dist``."""
+        if isinstance(self.network, GaussianActor):
+            actor: Any = self.network.module
+
+            def refresh() -> None:
+                mean, log_std, extras = actor.get_action_dist_params(actor.obs_to_tensor(observation)[0])
+                actor.action_dist.proba_distribution(mean, log_std, **extras)
+
+            self._distribution.defer(refresh)
 
     def act(self, observation: Observation, deterministic: bool) -> np.ndarray:
         """A batch of actions, for one observation too."""

@@ -8,7 +8,8 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, Trai
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_shapefix.overrides import is_library_function
-from sb3_shapefix.training.off_policy.exploration import ExplorationMixin
+from sb3_shapefix.training.callback_views import is_users
+from sb3_shapefix.training.off_policy.exploration import ExplorationMixin, KernelActor
 
 
 class RolloutMixin(ExplorationMixin):
@@ -53,7 +54,10 @@ class RolloutMixin(ExplorationMixin):
             new_obs, rewards, dones, infos = env.step(actions)
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
-            callback.update_locals(locals())
+            if is_users(callback):
+                if hasattr(self, "target_entropy"):
+                    self._show_distribution()
+                callback.update_locals(locals())
             if not (continue_training := bool(callback.on_step())):
                 break
 
@@ -68,6 +72,10 @@ class RolloutMixin(ExplorationMixin):
         else:
             callback.on_rollout_end()
         return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, continue_training)
+
+    def _show_distribution(self) -> None:
+        if self._last_obs is not None and (actor := self._actor_cache.get(self.policy, KernelActor)):
+            actor.show_distribution(self._last_obs)
 
     def _end_episode(self, action_noise: ActionNoise | None, index: int | None, log_interval: int | None) -> None:
         """:param index: That of the env, if there are several"""

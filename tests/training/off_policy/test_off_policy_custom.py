@@ -91,6 +91,22 @@ def test_callbacks_find_the_same_locals(name):
     th.testing.assert_close(ours.seen, theirs.seen)
 
 
+@pytest.mark.parametrize("use_sde", [False, True])
+def test_a_callback_finds_the_steps_distribution(use_sde):
+    seen = []
+
+    def script(model):
+        def look(*scopes):
+            distribution = model.actor.action_dist.distribution
+            seen.append(th.cat([distribution.mean, distribution.stddev]))
+            return True
+
+        return learn(model, 10, callback=look)
+
+    match("SAC", script, use_sde=use_sde, learning_starts=0)
+    th.testing.assert_close(seen[10:], seen[:10])
+
+
 @pytest.mark.parametrize("name", ["SAC", "DQN"])
 def test_a_callback_stops_the_rollout(name):
     model = match(name, lambda model: learn(model, callback=lambda *scopes: model.num_timesteps < 15))

@@ -95,16 +95,20 @@ def test_checkpoints_resume_both_ways(name):
     assert_same(outcomes[2], outcomes[0])
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "CrossQ"])
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.Softplus])
 def test_predict(name, activation):
     runs = []
     for library in UPSTREAM, OURS:
         model = make(library, name, n_envs=3, net={"activation_fn": activation})
-        model.exploration_rate = 0.5 if name in VALUE_BASED else None
+        model.exploration_rate = 0.5
+        for tensor in model.policy.state_dict().values():
+            if tensor.ndim == 1:  # biases, and CrossQ's statistics
+                tensor.add_(0.2)
         batch = model.env.reset()
         calls = [(observation, flag) for observation in (batch, batch[0]) for flag in (True, False, False, False)]
         runs.append([model.predict(observation, deterministic=flag)[0] for observation, flag in calls])
+    assert (model._actor_cache.reason is None) == (activation is nn.ReLU)
     for theirs, ours in zip(*runs, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
