@@ -25,6 +25,7 @@ from sb3_shapefix.replay.demonstrations import Episode
 
 __version__ = "0.2.0"
 from sb3_shapefix.envs.make import make_atari_env
+from sb3_shapefix.errors import ExportError
 
 __all__ = [
     "A2C",
@@ -45,6 +46,7 @@ __all__ = [
     "EnvContractError",
     "Episode",
     "EvalCallback",
+    "ExportError",
     "HerReplayBuffer",
     "HindsightError",
     "InputError",
