@@ -5,6 +5,7 @@ Run as ``python -m benchmarks.curves``. It needs matplotlib. The runs take turns
 """
 
 import argparse
+import copy
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,7 @@ from matplotlib.figure import Figure
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
-from benchmarks.ppo import NoVelocity
+from benchmarks.cells import ZOO_HER, NoVelocity, fetch_reach
 from benchmarks.timing import machine, table_row, write_between
 from sb3_shapefix.repros.scenario import OURS, UPSTREAM, Library
 
@@ -25,6 +26,7 @@ SEEDS = (0, 1, 2)
 LIBRARIES = {"upstream": UPSTREAM, "sb3_shapefix": OURS}
 STYLES = {"upstream": {"color": "#d55e00"}, "sb3_shapefix": {"color": "#0072b2", "linestyle": "--"}}
 WINDOW = 20  # episodes in a point of a curve
+MIN_STEPS = 200  # between two points
 STEPS, SECONDS, RETURN = range(3)  # the columns of a curve
 
 
@@ -62,6 +64,19 @@ def pendulum(library: Library, seed: int) -> Any:
     )
 
 
+def reach(library: Library, seed: int) -> Any:
+    """RL Zoo's settings for FetchReach."""
+    return library.SAC(
+        "MultiInputPolicy",
+        VecNormalize(library.make_vec_env(fetch_reach, seed=seed)),
+        replay_buffer_class=library.HerReplayBuffer,
+        learning_starts=1000,
+        seed=seed,
+        device="cpu",
+        **copy.deepcopy(ZOO_HER),
+    )
+
+
 class Task(NamedTuple):
     title: str
     make: Callable[[Library, int], Any]
@@ -72,6 +87,7 @@ class Task(NamedTuple):
 TASKS = (
     Task("RecurrentPPO, CartPole without velocities", cartpole, 40_960, 1024),
     Task("PPO, Pendulum", pendulum, 81_920, 8192),
+    Task("SAC with HER, FetchReach", reach, 12_000, 1200),
 )
 
 
@@ -86,6 +102,8 @@ class _Recorder(BaseCallback):
         return True
 
     def _on_rollout_end(self) -> None:
+        if self.num_timesteps < (self.points[-1][STEPS] if self.points else 0) + MIN_STEPS:
+            return
         returns = [episode["r"] for episode in self.model.ep_info_buffer][-WINDOW:]
         self.points.append((self.num_timesteps, time.perf_counter() - self.start, np.mean(returns)))
 

@@ -14,13 +14,13 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.monitor import Monitor
 
+from benchmarks.cells import CONTINUOUS
 from benchmarks.timing import machine, table_row, write_between
 from sb3_shapefix import AdaptEnv
 from sb3_shapefix.repros.scenario import OURS, UPSTREAM, Library
 from sb3_shapefix.repros.toys import box
 
 PAGE = Path(__file__).parent.parent / "docs/overheads.md"
-CONTINUOUS = ("SAC", "TD3", "DDPG", "TQC")
 
 
 class CartPoleData(gym.Env):
@@ -56,7 +56,7 @@ def learner(library: Library, name: str, env: Any, steps: int) -> Callable[[], A
     model = getattr(library, name)(
         policy + "Lstm" * (name == "RecurrentPPO") + "Policy", env, seed=0, device="cpu", **settings
     )
-    learn = partial(model.learn, reset_num_timesteps=False, **({"use_masking": False} if name == "MaskablePPO" else {}))
+    learn = partial(model.learn, reset_num_timesteps=False)
     learn(128)  # past learning_starts
     return partial(learn, steps)
 
@@ -81,23 +81,6 @@ def structured() -> list[list[str]]:
             for library, nested in ((OURS, True), (OURS, False), (UPSTREAM, False))
         )
         rows.append([name, str(n_envs), f"{time_ratio(tree, flat) - 1:+.0%}", f"{time_ratio(theirs, tree, 2):.2f}x"])
-    return rows
-
-
-def ordinary() -> list[list[str]]:
-    rows = [["Algorithm", "Time on our VecEnv, against upstream", "Time on upstream's VecEnv, against upstream"]]
-    for name, steps in {
-        "A2C": 50,
-        "TRPO": 256,
-        "MaskablePPO": 128,
-        "DQN": 80,
-        "QRDQN": 20,
-        **dict.fromkeys(CONTINUOUS, 4),
-    }.items():
-        env_id = "Pendulum-v1" if name in CONTINUOUS else "CartPole-v1"
-        theirs = learner(UPSTREAM, name, UPSTREAM.make_vec_env(env_id), steps)
-        jobs = [learner(OURS, name, library.make_vec_env(env_id), steps) for library in (OURS, UPSTREAM)]
-        rows.append([name, *(f"{time_ratio(job, theirs) - 1:+.1%}" for job in jobs)])
     return rows
 
 
@@ -131,7 +114,7 @@ def checks() -> list[list[str]]:
 
 
 if __name__ == "__main__":
-    for section in checks, structured, ordinary:
+    for section in checks, structured:
         header, *body = section()
         table = "\n".join(map(table_row, [header, ["---"] * len(header), *body]))
         print(table, end="\n\n", flush=True)
