@@ -1,8 +1,9 @@
 """Drop-in subclasses of Stable-Baselines3 and sb3-contrib: change the imports, and nothing else."""
 
 from sb3_shapefix.algorithms.ars import ARS
+from sb3_shapefix.algorithms.maskable import MaskablePPO, MaskableRecurrentPPO
 from sb3_shapefix.algorithms.off_policy import DDPG, DQN, QRDQN, SAC, TD3, TQC, CrossQ
-from sb3_shapefix.algorithms.on_policy import A2C, PPO, TRPO, MaskablePPO, RecurrentPPO
+from sb3_shapefix.algorithms.on_policy import A2C, PPO, TRPO, RecurrentPPO
 from sb3_shapefix.check import check_env
 from sb3_shapefix.envs.adapt import AdaptEnv
 from sb3_shapefix.envs.dummy import DummyVecEnv
@@ -21,6 +22,7 @@ from sb3_shapefix.errors import (
 )
 from sb3_shapefix.evaluation import EvalCallback, MaskableEvalCallback, evaluate_maskable_policy, evaluate_policy
 from sb3_shapefix.her.buffer import HerReplayBuffer
+from sb3_shapefix.networks.maskable_policies import MaskableRecurrentPolicy
 from sb3_shapefix.replay.demonstrations import Episode
 
 __version__ = "0.2.0"
@@ -52,6 +54,8 @@ __all__ = [
     "InputError",
     "MaskableEvalCallback",
     "MaskablePPO",
+    "MaskableRecurrentPPO",
+    "MaskableRecurrentPolicy",
     "RecurrentPPO",
     "ShapefixError",
     "ShapefixWarning",

@@ -17,11 +17,15 @@ from sb3_shapefix.spaces.masks import MaskReader
 NAMES = ["PPO", "RecurrentPPO"]
 OTHERS = ["A2C", "TRPO", "MaskablePPO"]
 UPSTREAM = {name: getattr(stable_baselines3, name, None) or getattr(sb3_contrib, name) for name in NAMES + OTHERS}
-OURS = {name: getattr(sb3_shapefix, name) for name in UPSTREAM}
+OURS = {name: getattr(sb3_shapefix, name) for name in [*UPSTREAM, "MaskableRecurrentPPO"]}
 
 
 def box(*shape):
     return spaces.Box(-1, 1, shape, np.float32)
+
+
+def total(action):
+    return sum(map(total, action)) if isinstance(action, tuple) else float(np.sum(action))
 
 
 class Noise(gym.Env):
@@ -45,9 +49,7 @@ class Noise(gym.Env):
     def step(self, action):
         assert isinstance(action, tuple) or np.shape(action) == self.action_space.shape
         luck = self.np_random.random()
-        reward = (
-            float(sum(map(np.sum, action)) if isinstance(action, tuple) else np.sum(action)) + self.np_random.normal()
-        )
+        reward = total(action) + self.np_random.normal()
         return self.observation_space.sample(), reward, luck < self.ends / 2, luck > 1 - self.ends / 2, {}
 
 

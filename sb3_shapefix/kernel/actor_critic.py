@@ -9,12 +9,10 @@ import numpy as np
 from sb3_shapefix.kernel.dense import Mlp
 from sb3_shapefix.kernel.features import Features
 from sb3_shapefix.kernel.finite import finite
-from sb3_shapefix.kernel.heads import Head
+from sb3_shapefix.kernel.heads import Bernoulli, Head, mask_bits, mask_logits
 from sb3_shapefix.kernel.lstm import Lstm, restart, step, unroll
 from sb3_shapefix.networks.inputs import PolicyInputs
 from sb3_shapefix.type_aliases import LstmState
-
-_FORBIDDEN = np.array(-1e8, np.float32)  # The logit that upstream gives to a masked choice
 
 
 class Evaluation(NamedTuple):
@@ -62,6 +60,9 @@ class ActorCritic:
     shared_lstm: bool
     default_predict: bool
 
+    def _masked(self, out: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return (mask_bits if isinstance(self.head, Bernoulli) else mask_logits)(out, masks)
+
     def _advance(self, index: int, features: np.ndarray, inputs: PolicyInputs, side: int) -> LstmState:
         assert inputs.state is not None, "a recurrent policy needs a recurrent algorithm"
         return step(self.lstms[index], features, restart(inputs.state[side], inputs.episode_starts))
@@ -76,7 +77,7 @@ class ActorCritic:
         trace = self.actor.forward(features)
         out, latent = finite(trace[-1]), trace[-2]
         if inputs.masks is not None:
-            out = np.where(inputs.masks, out, _FORBIDDEN)
+            out = self._masked(out, inputs.masks)[0]
         return Decision(self.head.mode(out) if deterministic else self.head.sample(out, latent), out, latent, state)
 
     @np.errstate(all="ignore")
@@ -100,19 +101,19 @@ class ActorCritic:
     def evaluate(self, inputs: PolicyInputs, actions: np.ndarray) -> Evaluation:
         """``policy.evaluate_actions``, on rows without padding."""
         latent_pi = latent_vf = features = self.features(inputs.obs)
-        lstms, masks = self.lstms, inputs.masks
+        lstms = self.lstms
         if lstms:
             assert inputs.state is not None and inputs.lengths is not None
             states = [restart(state, inputs.episode_starts) for state in inputs.state[: len(lstms)]]
             latents, lstm_backward = unroll(lstms, features, states, inputs.lengths)
             latent_pi, latent_vf = latents[0], latents[-1] if len(lstms) == 2 or self.shared_lstm else features
         actor, critic = self.actor.forward(latent_pi), self.critic.forward(latent_vf)
-        out = actor[-1] if masks is None else np.where(masks, actor[-1], _FORBIDDEN)
+        out, free = (actor[-1], None) if inputs.masks is None else self._masked(actor[-1], inputs.masks)
         log_prob, entropy, head_backward = self.head.evaluate(out, actor[-2], actions)
 
         def backward(d_values: np.ndarray, d_log_prob: np.ndarray, d_entropy: float) -> None:
             d_out = head_backward(d_log_prob, d_entropy)
-            d_latent_pi = self.actor.backward(actor, d_out if masks is None else d_out * masks, to_input=bool(lstms))
+            d_latent_pi = self.actor.backward(actor, d_out if free is None else d_out * free, to_input=bool(lstms))
             d_latent_vf = self.critic.backward(critic, d_values[:, None], to_input=len(lstms) == 2)
             if lstms:
                 lstm_backward([d_latent_pi, d_latent_vf][: len(lstms)])

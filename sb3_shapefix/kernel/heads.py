@@ -15,9 +15,12 @@ import torch as th
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 
 from sb3_shapefix.kernel.dense import ONE, ZERO, Weight
+from sb3_shapefix.kernel.noise import draw
 from sb3_shapefix.kernel.products import matmul, sum_rows
+from sb3_shapefix.networks.masking import FORBIDDEN
 
-_MINUS_HALF, _LOG_SQRT_2PI = np.array(-0.5, np.float32), np.array(0.5 * math.log(2 * math.pi), np.float32)
+_FORBIDDEN = np.array(FORBIDDEN, np.float32)
+_MINUS_HALF, LOG_SQRT_2PI = np.array(-0.5, np.float32), np.array(0.5 * math.log(2 * math.pi), np.float32)
 
 #: Takes the gradients of each row's log-probability and of the mean entropy, and returns that of ``out``
 Backward = Callable[[np.ndarray, float], np.ndarray]
@@ -33,12 +36,6 @@ class Head(Protocol):
     def log_prob(self, out: np.ndarray, latent: np.ndarray, actions: np.ndarray) -> np.ndarray: ...
 
     def evaluate(self, out: np.ndarray, latent: np.ndarray, actions: np.ndarray) -> Evaluation: ...
-
-
-def _draw(fill: Callable[[th.Tensor], th.Tensor], shape: tuple[int, ...]) -> np.ndarray:
-    noise = np.empty(shape, np.float32)
-    fill(th.from_numpy(noise))
-    return noise
 
 
 @lru_cache(maxsize=16)
@@ -63,11 +60,11 @@ class Gaussian:
         return out
 
     def sample(self, out: np.ndarray, latent: np.ndarray) -> np.ndarray:
-        return out + _draw(th.Tensor.normal_, out.shape) * np.exp(self.log_std.data)
+        return out + draw(th.Tensor.normal_, out.shape) * np.exp(self.log_std.data)
 
     @staticmethod
     def _density(z: np.ndarray, log_scale: np.ndarray) -> np.ndarray:
-        return sum_rows((z * z * _MINUS_HALF - (log_scale + _LOG_SQRT_2PI)).T)
+        return sum_rows((z * z * _MINUS_HALF - (log_scale + LOG_SQRT_2PI)).T)
 
     def log_prob(self, out: np.ndarray, latent: np.ndarray, actions: np.ndarray) -> np.ndarray:
         log_scale = self._log_scale(latent)
@@ -87,7 +84,7 @@ class Gaussian:
             self._backward_scale(latent, log_scale, d_log_scale)
             return pull / scale
 
-        entropy = float(log_scale.sum()) / len(log_scale) + out.shape[1] * (0.5 + float(_LOG_SQRT_2PI))
+        entropy = float(log_scale.sum()) / len(log_scale) + out.shape[1] * (0.5 + float(LOG_SQRT_2PI))
         return self._density(z, log_scale), entropy, backward
 
 
@@ -112,6 +109,13 @@ class StateDependentGaussian(Gaussian):
         return out + matmul(latent, self.settings["exploration_mat"].detach().numpy())
 
 
+def log_softmax(out: np.ndarray) -> np.ndarray:
+    if out.size <= 256:  # One call, but a slow one for each number
+        return out - np.logaddexp.reduce(out, axis=1, keepdims=True)
+    largest = out.max(axis=1, keepdims=True)
+    return out - (largest + np.log(sum_rows(np.exp(out - largest).T))[:, None])
+
+
 class Categorical:
     """``CategoricalDistribution``."""
 
@@ -120,20 +124,13 @@ class Categorical:
 
     def sample(self, out: np.ndarray, latent: np.ndarray) -> np.ndarray:
         # torch.multinomial picks the largest ratio of probability to exponential noise.
-        return self.mode(out - np.log(_draw(th.Tensor.exponential_, out.shape)))
-
-    @staticmethod
-    def _normalize(out: np.ndarray) -> np.ndarray:
-        if out.size <= 256:  # One call, but a slow one for each number
-            return out - np.logaddexp.reduce(out, axis=1, keepdims=True)
-        largest = out.max(axis=1, keepdims=True)
-        return out - (largest + np.log(sum_rows(np.exp(out - largest).T))[:, None])
+        return self.mode(out - np.log(draw(th.Tensor.exponential_, out.shape)))
 
     def log_prob(self, out: np.ndarray, latent: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return self._normalize(out)[_row_numbers(len(out)), actions[:, 0].astype(np.intp, copy=False)]
+        return log_softmax(out)[_row_numbers(len(out)), actions[:, 0].astype(np.intp, copy=False)]
 
     def evaluate(self, out: np.ndarray, latent: np.ndarray, actions: np.ndarray) -> Evaluation:
-        log_probs = self._normalize(out)
+        log_probs = log_softmax(out)
         probs = np.exp(log_probs)
         chosen = _row_numbers(len(out)) * out.shape[1] + actions[:, 0].astype(np.intp)
 
@@ -153,7 +150,7 @@ class MaskedCategorical(Categorical):
 
     def sample(self, out: np.ndarray, latent: np.ndarray) -> np.ndarray:
         # Where all is forbidden, the logits are so far below zero that they would swallow the noise.
-        return super().sample(self._normalize(out), latent)
+        return super().sample(log_softmax(out), latent)
 
 
 class Bernoulli:
@@ -215,3 +212,16 @@ class Joint:
             return np.concatenate([part(d_log_prob, d_entropy) for part in backwards], axis=1)
 
         return np.add.reduce(log_probs), sum(entropies), backward
+
+
+def mask_logits(out: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return ``out`` with its last columns masked, and where it is unchanged. Any means come before the logits."""
+    if n_means := out.shape[1] - masks.shape[1]:
+        masks = np.concatenate([np.ones((len(out), n_means), masks.dtype), masks], axis=1)
+    return np.where(masks, out, _FORBIDDEN), masks
+
+
+def mask_bits(out: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The same for :class:`Bernoulli`, which has one logit for each pair of flags."""
+    free = masks[:, 0::2] == masks[:, 1::2]
+    return np.where(free, out, np.where(masks[:, 1::2], -_FORBIDDEN, _FORBIDDEN)), free

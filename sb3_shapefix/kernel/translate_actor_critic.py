@@ -13,7 +13,10 @@ from torch import nn
 from sb3_shapefix.kernel import heads
 from sb3_shapefix.kernel.actor_critic import ActorCritic
 from sb3_shapefix.kernel.lstm import Lstm, LstmLayer
+from sb3_shapefix.kernel.one_of import OneOf
 from sb3_shapefix.kernel.translate import Translator, Unsupported
+from sb3_shapefix.networks import masking
+from sb3_shapefix.networks.maskable_policies import MaskableMixedPolicy, MaskableRecurrentPolicy
 from sb3_shapefix.networks.mixed import MixedDistribution
 from sb3_shapefix.networks.sequences import is_plain
 from sb3_shapefix.overrides import runs_library_code
@@ -22,7 +25,7 @@ from sb3_shapefix.overrides import runs_library_code
 PREDICT_METHODS = ("predict", "_predict", "get_distribution", "obs_to_tensor", "set_training_mode", "train")
 _POLICY_METHODS = ("evaluate_actions", "predict_values", "extract_features", "_get_action_dist_from_latent")
 _DISTRIBUTION_METHODS = ("proba_distribution", "get_actions", "sample", "mode", "log_prob", "entropy")
-_POLICIES = (RecurrentActorCriticPolicy, MaskableActorCriticPolicy)
+_POLICIES = (MaskableRecurrentPolicy, RecurrentActorCriticPolicy, MaskableMixedPolicy, MaskableActorCriticPolicy)
 
 
 def _lstm(translator: Translator, module: nn.LSTM) -> Lstm:
@@ -33,36 +36,40 @@ def _lstm(translator: Translator, module: nn.LSTM) -> Lstm:
 
 
 def _head(translator: Translator, policy: ActorCriticPolicy) -> heads.Head:
-    def require(base: type, *methods: str) -> None:
-        translator.require_default(policy.action_dist, base, *_DISTRIBUTION_METHODS, *methods)
+    distribution = policy.action_dist
+    masked = isinstance(distribution, masking.Masking | maskable.MaskableDistribution)
+    categorical = heads.MaskedCategorical() if masked else heads.Categorical()
 
-    match distribution := policy.action_dist:
-        case distributions.CategoricalDistribution():
-            require(distributions.CategoricalDistribution)
-            return heads.Categorical()
-        case maskable.MaskableCategoricalDistribution():
-            require(maskable.MaskableCategoricalDistribution, "apply_masking")
-            return heads.MaskedCategorical()
-        case distributions.MultiCategoricalDistribution(action_dims=counts):
-            require(distributions.MultiCategoricalDistribution)
-            return heads.Joint([(heads.Categorical(), int(count), 1) for count in counts])
-        case maskable.MaskableMultiCategoricalDistribution(action_dims=counts):
-            require(maskable.MaskableMultiCategoricalDistribution, "apply_masking")
-            return heads.Joint([(heads.MaskedCategorical(), int(count), 1) for count in counts])
+    def require(*methods: str) -> None:
+        methods += (*_DISTRIBUTION_METHODS, *["apply_masking"] * masked)
+        translator.require_default(distribution, type(distribution), *methods)
+        translator.require(runs_library_code(distribution, *methods), "a custom method on action_dist")
+
+    match distribution:
+        case distributions.CategoricalDistribution() | maskable.MaskableCategoricalDistribution():
+            require()
+            return categorical
+        case distributions.MultiCategoricalDistribution() | maskable.MaskableMultiCategoricalDistribution():
+            require()
+            return heads.Joint([(categorical, int(count), 1) for count in distribution.action_dims])
         case distributions.BernoulliDistribution():
-            require(distributions.BernoulliDistribution)
+            require()
             return heads.Bernoulli()
         case MixedDistribution(n_continuous=width, nvec=counts):
-            require(MixedDistribution)
-            gaussian = heads.Gaussian(translator.weight(policy, "log_std"))
-            return heads.Joint([(gaussian, width, width), *((heads.Categorical(), count, 1) for count in counts)])
+            require()
+            log_std = translator.weight(policy, "log_std")
+            if distribution.conditions:
+                return OneOf(log_std, categorical, counts, distribution.conditions)
+            return heads.Joint(
+                [(heads.Gaussian(log_std), width, width), *((categorical, count, 1) for count in counts)]
+            )
         case distributions.DiagGaussianDistribution(action_dim=width):
-            require(distributions.DiagGaussianDistribution)
+            require()
             log_std = translator.weight(policy, "log_std")
             translator.require(log_std.data.shape == (width,), "the shape of log_std")
             return heads.Gaussian(log_std)
         case distributions.StateDependentNoiseDistribution():
-            require(distributions.StateDependentNoiseDistribution, "get_std", "get_noise")
+            require("get_std", "get_noise")
             varied = distribution.use_expln or distribution.learn_features or distribution.bijector
             translator.require(distribution.full_std and not varied, "gSDE's full_std, use_expln or squash_output")
             return heads.StateDependentGaussian(translator.weight(policy, "log_std"), distribution)
@@ -74,9 +81,9 @@ def translate_actor_critic(translator: Translator) -> ActorCritic:
     policy = cast(ActorCriticPolicy, translator.policy)
     base = next((base for base in _POLICIES if isinstance(policy, base)), ActorCriticPolicy)
     translator.require_default(policy, base, *_POLICY_METHODS)
-    # Upstream reaches the next `extract_features` through `super()`, where a mixin could stand.
+    # Some of these reach the next class's through `super()`, where a mixin could stand.
     translator.fingerprint.watch_method(BaseModel, "extract_features")
-    translator.require(runs_library_code(policy, "extract_features"), "a custom extract_features on the policy")
+    translator.require(runs_library_code(policy, "forward", *_POLICY_METHODS), "a custom method on the policy")
     for name in PREDICT_METHODS:
         translator.fingerprint.watch_method(type(policy), name)
 
@@ -91,7 +98,7 @@ def translate_actor_critic(translator: Translator) -> ActorCritic:
     lstms, shared_lstm = [], False
     critic: list[nn.Module] = [mlp_extractor.value_net, policy.value_net]
     if isinstance(policy, RecurrentActorCriticPolicy):
-        translator.require_default(policy, RecurrentActorCriticPolicy, "_process_sequence")
+        translator.require_default(policy, base, "_process_sequence")
         lstms = [_lstm(translator, lstm) for lstm in (policy.lstm_actor, policy.lstm_critic) if lstm is not None]
         translator.require(len({tuple(layer.size for layer in lstm) for lstm in lstms}) == 1, "LSTMs of two sizes")
         shared_lstm = len(lstms) == 1 and policy.shared_lstm

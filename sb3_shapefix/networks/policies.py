@@ -3,23 +3,40 @@
 from functools import cache, partial
 from typing import Any
 
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_shapefix.errors import UnsupportedSpaceError
-from sb3_shapefix.networks.extractors import FittedCNN, FittedCombinedExtractor, fitting_extractor
+from sb3_shapefix.networks.extractors import WITH_CNN, fitting_extractor
+from sb3_shapefix.networks.maskable_policies import MaskableMixedPolicy
+from sb3_shapefix.networks.masking import make_maskable
 from sb3_shapefix.networks.mixed import MixedDistribution
 from sb3_shapefix.spaces.actions import MixedBox
 
-_WITH_CNN = (NatureCNN, CombinedExtractor, FittedCNN, FittedCombinedExtractor)
+
+def _with_mixed_masks(policy_class: type) -> type:
+    """``policy_class`` on top of the policy that masks mixed actions."""
+    bases = (MaskableMixedPolicy,) if policy_class is MaskableActorCriticPolicy else (policy_class, MaskableMixedPolicy)
+
+    class Mixed(*bases):  # type: ignore[misc]
+        def __init__(self, *args: Any, log_std_init: float = 0.0, **kwargs: Any) -> None:
+            self.log_std_init = log_std_init
+            super().__init__(*args, **kwargs)
+
+    return Mixed
 
 
 @cache
 def subclass_for_spaces(policy_class: Any) -> Any:
     """Subclass a policy in the two places where it makes parts for its spaces. Nothing changes after ``__init__``."""
+    maskable = issubclass(policy_class, MaskableActorCriticPolicy)
+    base: Any = _with_mixed_masks(policy_class) if maskable else policy_class
 
-    class Fitted(policy_class):
+    class Fitted(base):
+        action_dist: Distribution
         features_extractor_class: type
         features_extractor_kwargs: dict[str, Any]
 
@@ -28,19 +45,21 @@ def subclass_for_spaces(policy_class: Any) -> Any:
             normalized = options.get("normalized_image", False)
             recurrent = isinstance(self, RecurrentActorCriticPolicy)
             chosen = fitting_extractor(asked, self.observation_space, normalized, recurrent)
-            if chosen not in _WITH_CNN and asked in _WITH_CNN:
+            if chosen not in WITH_CNN and asked in WITH_CNN:
                 self.features_extractor_kwargs = {}
             self.features_extractor_class = chosen
             return super().make_features_extractor()
 
         def _build(self, *args: Any, **kwargs: Any) -> None:
-            if isinstance(self.action_space, MixedBox):
+            if maskable:
+                make_maskable(self.action_dist)
+            elif isinstance(space := self.action_space, MixedBox):
                 if self.use_sde:
                     raise UnsupportedSpaceError(
                         "gSDE explores continuous actions only, but action_space has discrete parts too. "
                         "Leave use_sde=False."
                     )
-                self.action_dist = MixedDistribution(self.action_space.n_continuous, self.action_space.nvec.tolist())
+                self.action_dist = MixedDistribution(space.n_continuous, space.nvec.tolist(), space.conditions)
             super()._build(*args, **kwargs)
 
         def __reduce__(self) -> tuple[Any, ...]:

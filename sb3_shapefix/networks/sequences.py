@@ -31,10 +31,10 @@ class _Padding:
         self.size = real.size
         self.rows = th.as_tensor(np.flatnonzero(real), device=device)
 
-    def pad(self, rows: Any) -> Any:
+    def pad(self, rows: Any, fill: int = 0) -> Any:
         if isinstance(rows, dict):
-            return {key: self.pad(value) for key, value in rows.items()}
-        padded = rows.new_zeros((self.size, *rows.shape[1:]))
+            return {key: self.pad(value, fill) for key, value in rows.items()}
+        padded = rows.new_full((self.size, *rows.shape[1:]), fill)
         padded[self.rows] = rows
         return padded
 
@@ -50,8 +50,11 @@ def _step(features: th.Tensor, lstm_states: Tensors, lstm: nn.LSTM) -> tuple[th.
 
 @cache
 def _stand_in_class(policy_class: type) -> type:
+    if "_predict_options" in vars(policy_class):
+        return policy_class
+
     class StandIn(policy_class):
-        __slots__ = ("_padding",)
+        __slots__ = ("_padding", "_predict_options")
 
         def _process_sequence(
             self, features: th.Tensor, lstm_states: Tensors, episode_starts: th.Tensor, lstm: nn.LSTM
@@ -72,7 +75,7 @@ def _stand_in_class(policy_class: type) -> type:
 
         def _predict(self, *args: Any, **kwargs: Any) -> tuple[th.Tensor, Tensors]:
             # Before 2.8, upstream clips flat actions against N-D bounds.
-            actions, lstm_states = super()._predict(*args, **kwargs)
+            actions, lstm_states = super()._predict(*args, **kwargs, **self._predict_options)
             return actions.reshape(-1, *self.action_space.shape), lstm_states
 
     return StandIn
@@ -83,14 +86,19 @@ def unwrapped(policy: BasePolicy) -> BasePolicy:
     return vars(policy)["_modules"].get("_orig_mod", policy)
 
 
-def stand_in(policy: BasePolicy, padding: _Padding | None = None) -> BasePolicy:
-    """A second handle on a recurrent ``policy``: the same attributes, with two methods improved."""
+def stand_in(policy: BasePolicy, padding: _Padding | None = None, **predict_options: object) -> BasePolicy:
+    """
+    A second handle on a recurrent ``policy``: the same attributes, with two methods improved.
+
+    :param predict_options: Further arguments for ``_predict``
+    """
     policy = unwrapped(policy)
     if not isinstance(policy, RecurrentActorCriticPolicy):
         return policy
     handle: BasePolicy = object.__new__(_stand_in_class(type(policy)))
     object.__setattr__(handle, "__dict__", vars(policy))
     object.__setattr__(handle, "_padding", padding)
+    object.__setattr__(handle, "_predict_options", predict_options)
     return handle
 
 
@@ -115,6 +123,6 @@ def evaluate_actions(
     # A user's own `evaluate_actions` may rely on upstream's padded layout.
     policy, pad, real = stand_in(policy), padding.pad, padding.rows
     values, log_prob, entropy = policy.evaluate_actions(
-        pad(obs), pad(actions), state, pad(episode_starts), **pad(masks)
+        pad(obs), pad(actions), state, pad(episode_starts), **pad(masks, 1)
     )
     return values.flatten()[real], log_prob[real], None if entropy is None else entropy[real]

@@ -11,8 +11,8 @@ from sb3_shapefix.errors import InputError, ShapefixWarning
 from sb3_shapefix.type_aliases import LstmState
 
 _FORGETTING = """\
-predict() was called again with neither `state` nor `episode_start`, so the LSTM forgets everything between steps. \
-Pass its state back in:
+predict() was called again without `state` in the middle of an episode, so the LSTM forgets everything between steps. \
+Let `sb3_shapefix.Agent(model)` keep the state, with `agent.reset()` and `agent.act(obs)`, or pass it back in:
 
     state = None  # and again after every reset
     while not done:

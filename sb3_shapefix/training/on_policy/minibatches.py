@@ -5,15 +5,11 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
-from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, RecurrentRolloutBuffer
 from stable_baselines3.common.buffers import RolloutBuffer
 
 from sb3_shapefix.networks.inputs import PolicyInputs
 from sb3_shapefix.overrides import runs_library_code
-
-RECURRENT_BUFFERS = (RecurrentRolloutBuffer, RecurrentDictRolloutBuffer)
-MASKABLE_BUFFERS = (MaskableRolloutBuffer, MaskableDictRolloutBuffer)
+from sb3_shapefix.training.on_policy.buffers import MASKABLE_BUFFERS, RECURRENT_BUFFERS
 
 
 class Minibatch(NamedTuple):

@@ -61,12 +61,13 @@ class PredictMixin(KernelMixin, OnPolicyAlgorithm):
         policy, kernel = unwrapped(self.policy), self._actor_cache.get(self.policy, translate_actor_critic)
         batch_shape = _batch_shape(observation, policy.observation_space)
         if isinstance(policy, RecurrentActorCriticPolicy):
-            self._count_stateless(state is None and episode_start is None)
+            stateless = state is None
             default = kernel.default_predict if kernel else runs_library_code(policy, *PREDICT_METHODS)
             if shape := policy.lstm_hidden_state_shape if default else lstm_state.shape_of(state):
                 n_envs = batch_shape[0] if batch_shape else 1
                 state = lstm_state.checked_state(state, (shape[0], n_envs, shape[2]))
                 episode_start = lstm_state.checked_episode_start(episode_start, n_envs)
+            self._count_stateless(stateless and not np.all(episode_start))  # type: ignore[arg-type]
         try:
             if kernel is None or not kernel.default_predict:
                 actions, state = stand_in(policy).predict(observation, state, episode_start, deterministic, **masks)

@@ -20,8 +20,8 @@ from sb3_shapefix.overrides import is_library_function
 from sb3_shapefix.training.backend import KernelMixin
 from sb3_shapefix.training.divergence import diverged, is_non_finite
 from sb3_shapefix.training.on_policy.actors import KernelActor, TorchActor, within_bounds
+from sb3_shapefix.training.on_policy.buffers import MASKABLE_BUFFERS, RECURRENT_BUFFERS
 from sb3_shapefix.training.on_policy.gae import compute_returns_and_advantage
-from sb3_shapefix.training.on_policy.minibatches import MASKABLE_BUFFERS, RECURRENT_BUFFERS
 from sb3_shapefix.type_aliases import Observation
 
 

@@ -62,7 +62,7 @@ class OnPolicyMixin(RolloutMixin, PredictMixin):
             figures = self._update()
         buffer = self.rollout_buffer
         figures["explained_variance"] = explained_variance(buffer.values.flatten(), buffer.returns.flatten())
-        if hasattr(self.policy, "log_std"):
+        if hasattr(self.policy, "log_std") and self.policy.log_std.numel():
             figures["std"] = self.policy.log_std.detach().exp().mean().item()
         for name, figure in figures.items():
             self.logger.record(f"train/{name}", figure)

@@ -140,14 +140,15 @@ def test_other_spellings_of_a_start(start):
     np.testing.assert_array_equal(model.predict(OBS, np.array(first, np.float64), start)[1], first)
 
 
-def test_only_a_loop_that_drops_the_state_is_warned_and_only_once():
+@pytest.mark.parametrize("start", [None, [False]])
+def test_only_a_loop_that_drops_the_state_is_warned_and_only_once(start):
     model = make(OURS["RecurrentPPO"])
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for _ in range(3):
             model.predict(OBS, model.predict(OBS)[1])
             model.predict(OBS, episode_start=True)
-    with pytest.warns(ShapefixWarning, match="state=state") as caught:
+    with pytest.warns(ShapefixWarning, match="(?s)Agent.*state=state") as caught:
         for _ in range(5):
-            model.predict(OBS)
+            model.predict(OBS, episode_start=start)
     assert [warning.filename for warning in caught] == [__file__]
