@@ -91,9 +91,11 @@ class CheckedVecEnv(VecEnv):
     #: How often ``reset`` has been called. A model notices by it that someone else has reset its env.
     reset_count = 0
 
-    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
+    ) -> list:
         name = MASK_METHOD if method_name == "action_masks" else method_name
-        return super().env_method(name, *args, indices=indices, **kwargs)  # type: ignore[safe-super]
+        return super().env_method(name, *method_args, indices=indices, **method_kwargs)  # type: ignore[safe-super]
 
 
 def require_alike(envs: Sequence[tuple[spaces.Space, spaces.Space]]) -> None:

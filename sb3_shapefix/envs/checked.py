@@ -1,6 +1,7 @@
 """Checking what an env returns, and saying which call of which env was at fault."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
@@ -49,8 +50,11 @@ class CheckedEnv(GymnasiumApi):
         self._read_observation = read or _unchanged
         self._translators = list(_translators(env))
         self._steps = 0
-        self.mask_reader = MaskReader(env.action_space)
         super().__init__(env)
+
+    @cached_property
+    def mask_reader(self) -> MaskReader:
+        return MaskReader(self.action_space)
 
     def all_api_repairs(self) -> set[str]:
         return self.api_repairs.union(*(translator.api_repairs for *_, translator in self._translators))

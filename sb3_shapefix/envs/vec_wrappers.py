@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -48,10 +48,13 @@ class AdaptVecEnv(VecEnvWrapper):
             )
         super().__init__(venv, observation_space=codec.space)
         self._read = codec.reader(allow_float_values=normalized)
-        self._mask_reader = MaskReader(venv.action_space)
         # SuperSuit's VecEnv hands its actions to a Gymnasium vector env as they are.
         self._batch_actions = is_vector_env([*layers(venv)][-1])
         self._steps = 0
+
+    @cached_property
+    def _mask_reader(self) -> MaskReader:
+        return MaskReader(self.action_space)
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list:
         # The constructor of each wrapper asks for this, and a batched VecEnv may not answer.

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeGuard
 
 import gymnasium as gym
@@ -106,11 +107,14 @@ class GymnasiumVecEnv(RunsBesideEnvs):
             self._rollback = Rollback(vector_env)
         elif self._mode != "SameStep":
             _require_partial_resets(vector_env, self._mode)
-        self._masks = MaskReader(action_space)
         self._monitored = self.run_beside_envs(_is_wrapped, Monitor)
         self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
         self._start_time = time.time()
         self.reset_count = 0
+
+    @cached_property
+    def _mask_reader(self) -> MaskReader:
+        return MaskReader(self.action_space)
 
     def reset(self) -> Any:
         if any(options != self._options[0] for options in self._options):
@@ -220,7 +224,7 @@ class GymnasiumVecEnv(RunsBesideEnvs):
         chosen = list(self._get_indices(indices))
         results = self.run_beside_envs(_call_method, method_name, args, kwargs, indices=chosen)
         if self._batched and method_name == "action_masks":
-            return list(self._masks.read(results[0], self.num_envs)[chosen])
+            return list(self._mask_reader.read(results[0], self.num_envs)[chosen])
         return results
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:

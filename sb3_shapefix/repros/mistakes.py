@@ -82,7 +82,7 @@ def diverging_loss(library: Library) -> str:
 
 
 class _ResetWithoutInfo(Toy):
-    def reset(self, **kwargs: Any) -> Any:
+    def reset(self, **kwargs: Any) -> object:
         return super().reset(**kwargs)[0]
 
 
@@ -115,7 +115,7 @@ def reused_array(library: Library) -> str:
 
 
 class _TupleFlag(Toy):
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> tuple:
         observation, reward, terminated, truncated, info = super().step(action)
         return observation, reward, (terminated, truncated), truncated, info
 
@@ -151,13 +151,13 @@ def later_key_shape(library: Library) -> str:
     "text-space",
     title="A Text space inside a Dict observation",
     upstream="'NoneType' object is not iterable",
-    ours="An error with the path and the remedy",
+    ours="Trains, with an embedding of the text",
     symptom="'NoneType' object is not iterable",
 )
 def text_space(library: Library) -> str:
-    with refused("observation_space['mission']", "FilterObservation"):
-        small(library, "PPO", Toy(spaces.Dict(image=box(2), mission=spaces.Text(9))), "MultiInput")
-    return "refused, naming observation_space['mission'] and FilterObservation"
+    env = Toy(spaces.Dict(image=box(2), mission=spaces.Text(9)))
+    model = small(library, "PPO", env, "MultiInput").learn(16)
+    return judge(model.predict(env.reset()[0])[0] in env.action_space, "trains, and predicts from a string")
 
 
 @scenario(

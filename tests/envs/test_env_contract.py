@@ -139,7 +139,9 @@ def test_buffer_options_that_a_dict_lacks(setting):
 
 def test_spaces_that_need_a_bound_or_a_wrapper():
     for space in spaces.Sequence(box(1)), spaces.Graph(box(1), None):
-        with pytest.raises(sf.UnsupportedSpaceError, match=r"observation_space\[1\] is a .*AdaptEnv\(env, max_length="):
+        with pytest.raises(
+            sf.UnsupportedSpaceError, match=r"observation_space\[1\] can hold .*AdaptEnv\(env, max_length="
+        ):
             small("PPO", Toy(spaces.Tuple([box(1), space])))
     with pytest.raises(sf.UnsupportedSpaceError, match=r"observation_space\[1\] is a .*Wrapper"):
         small("PPO", Toy(spaces.Tuple([box(1), gym.Space()])))

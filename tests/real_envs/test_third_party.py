@@ -58,6 +58,8 @@ CASES = [
     (two_cars, "PPO", "MultiInput"),
     (two_cars, "TRPO", "MultiInput"),
     (two_cars, "DQN", "MultiInput"),
+    (grid, "PPO", "MultiInput"),
+    (grid, "DQN", "MultiInput"),
     (grid_without_mission, "A2C", "MultiInput"),
     (grid_without_mission, "RecurrentPPO", "MultiInput"),
     (grid_image, "PPO", "Cnn"),
@@ -95,11 +97,6 @@ def test_blackjack_is_learnt():
     env = ours.make_vec_env(blackjack, 8)
     model = ours.PPO("MlpPolicy", env, n_steps=128, batch_size=256, learning_rate=1e-3, seed=0).learn(30_000)
     assert ours.evaluate_policy(model, env, n_eval_episodes=5000)[0] > -0.12
-
-
-def test_the_mission_of_minigrid_is_named():
-    with pytest.raises(ours.UnsupportedSpaceError, match=r"\['mission'\].*FilterObservation"):
-        ours.PPO("MultiInputPolicy", grid())
 
 
 @pytest.mark.parametrize("vec_env_cls", [ours.SubprocVecEnv, sb3.common.vec_env.SubprocVecEnv], ids=["ours", "theirs"])
