@@ -66,12 +66,8 @@ class ReplayMixin(StoringMixin, HindsightMixin, OffPolicyAlgorithm):
                 "DictReplayBuffer and has no optimize_memory_usage. Leave out that option and replay_buffer_class, or "
                 "use wrappers.FlattenObservation."
             )
-        if (
-            isinstance(space, spaces.Dict)
-            and encoded
-            and kind in (None, DictReplayBuffer)
-            and self.replay_buffer is None
-        ):
+        default_buffer = kind in (None, DictReplayBuffer) and self.replay_buffer is None
+        if encoded and default_buffer and isinstance(space, spaces.Dict):
             self.replay_buffer = DictReplayBuffer(
                 self.buffer_size, narrowed(space), self.action_space, self.device, self.n_envs, **given
             )
@@ -101,10 +97,9 @@ class ReplayMixin(StoringMixin, HindsightMixin, OffPolicyAlgorithm):
             )
         if {type(buffer), self.replay_buffer_class} <= {ReplayBuffer, NStepReplayBuffer}:
             self.replay_buffer_class = type(buffer)
-            others = {key: kwargs[key] for key in kwargs if key not in _RETURN_SETTINGS}
-            self.replay_buffer_kwargs = others | {
-                key: vars(buffer)[key] for key in _RETURN_SETTINGS if key in vars(buffer)
-            }
+            self.replay_buffer_kwargs = {key: kwargs[key] for key in kwargs if key not in _RETURN_SETTINGS}
+            if isinstance(buffer, NStepReplayBuffer):
+                self.replay_buffer_kwargs.update(n_steps=buffer.n_steps, gamma=buffer.gamma)
         elif name in kwargs and isinstance(buffer, N_STEP_BUFFERS):
             self.replay_buffer_kwargs = {**kwargs, name: value}
 

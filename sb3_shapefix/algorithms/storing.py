@@ -96,7 +96,7 @@ class StoringMixin(BaseMixin, OffPolicyAlgorithm):
         """Whether a step ended all episodes, and a reset since then has left what VecNormalize knows of it."""
         if (normalizer := self._vec_normalize_env) is None or not dones.all():
             return bool(dones.all())
-        current = by_key(normalizer.normalize_obs(normalizer.old_obs))
+        current = by_key(normalizer.normalize_obs(normalizer.get_original_obs()))
         return all(np.array_equal(array, current[key]) for key, array in by_key(new_obs).items())
 
     def _store_step(

@@ -27,6 +27,7 @@ from sb3_shapefix.spaces.tree import leaves, path_name
 from sb3_shapefix.spaces.values import InvalidValue
 from sb3_shapefix.type_aliases import Info, Observation
 
+#: Wrappers that change nothing that is stored
 _OBSERVERS = (AdaptVecEnv, vec_env.VecCheckNan, vec_env.VecMonitor, vec_env.VecVideoRecorder)
 
 
@@ -189,7 +190,7 @@ def _layers_to_copy(venv: VecEnv) -> tuple[list[VecEnvWrapper], VecEnv]:
         if isinstance(venv, AdaptVecEnv) and venv.observation_space is not venv.venv.observation_space:
             break
         if isinstance(venv, VecNormalize):
-            layers.clear()
+            layers = [layer for layer in layers if isinstance(layer, vec_env.VecTransposeImage)]
         elif type(venv) not in _OBSERVERS:
             layers.insert(0, venv)
         venv = venv.venv

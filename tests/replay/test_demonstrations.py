@@ -76,6 +76,7 @@ CASES = {
     "nested": ("QRDQN", NESTED, spaces.Dict(a=spaces.Discrete(2), b=spaces.MultiBinary(2)), lambda venv: venv),
     "stack": ("TD3", NESTED, spaces.Dict(a=box(1, low=5, high=7)), lambda venv: VecNormalize(VecFrameStack(venv, 3))),
     "images": ("DQN", IMAGE, None, lambda venv: VecFrameStack(venv, 2)),
+    "images under VecNormalize": ("DQN", IMAGE, None, lambda venv: VecNormalize(venv, norm_obs=False)),
     "own wrapper": ("DQN", box(2), None, lambda venv: VecFrameStack(CountingRewards(venv), 2)),
 }
 

@@ -73,6 +73,7 @@ def test_the_callers_buffer_settings_are_not_written_to():
     assert given == {"handle_timeout_termination": True}
 
 
+@pytest.mark.filterwarnings("ignore:`n_steps")  # upstream warns wrongly when it loads any n-step model
 @pytest.mark.parametrize("library", [sf, UPSTREAM], ids=["ours", "upstream"])
 @pytest.mark.parametrize(
     "saved, changes, expected", [(3, {"n_steps": 1}, 1), (1, {"n_steps": 2}, 1.5), (3, {"gamma": 1}, 3)]
@@ -153,7 +154,7 @@ def test_a_users_own_index_is_not_rearranged():
     source, model = dqn(2, replay_buffer_class=Counting).learn(4), dqn()
     source.replay_buffer.sum_tree = np.zeros(400)
     model.load_replay_buffer(saved_buffer(source))
-    with pytest.raises(sf.CheckpointError, match="filled by 2 env.*Counting has state"):
+    with pytest.raises(sf.CheckpointError, match=r"filled by 2 env.*Counting has state"):
         model.learn(4)
 
 
