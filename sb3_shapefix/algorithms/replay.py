@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, is_vec
 from sb3_shapefix.algorithms import files
 from sb3_shapefix.algorithms.base import BaseMixin
 from sb3_shapefix.algorithms.hindsight import HindsightMixin
+from sb3_shapefix.algorithms.settings import _setting
 from sb3_shapefix.algorithms.storing import StoringMixin
 from sb3_shapefix.errors import CheckpointError, InputError, ShapefixError, ShapefixWarning, UnsupportedSpaceError
 from sb3_shapefix.replay.demonstrations import Episode, Player, add_steps
@@ -27,23 +28,11 @@ from sb3_shapefix.signatures import like
 _RETURN_SETTINGS = ("n_steps", "gamma")
 
 
-class _PassedToBuffer:
-    """An attribute of the model whose assignment reaches the buffer too. With no ``__get__``, reading costs nothing."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __set__(self, model: "ReplayMixin", value: float) -> None:
-        if getattr(model, "replay_buffer", None) is not None:
-            model._pass_to_buffer(self._name, value)
-        vars(model)[self._name] = value
-
-
 class ReplayMixin(StoringMixin, HindsightMixin, OffPolicyAlgorithm):
     """Keeps the buffer in line with the model's ``n_steps``, ``gamma`` and number of envs."""
 
     if not TYPE_CHECKING:
-        n_steps, gamma = _PassedToBuffer(), _PassedToBuffer()
+        n_steps = _setting("n_steps", lambda model, _, n_steps: model._set_buffer_steps(n_steps))
 
         @classmethod
         @like(BaseMixin.load.__func__)
@@ -77,31 +66,30 @@ class ReplayMixin(StoringMixin, HindsightMixin, OffPolicyAlgorithm):
             super()._setup_model()
         finally:
             vars(self)["n_steps"] = n_steps
-        if n_steps > 1 and "n_steps" not in given:
-            self._pass_to_buffer("n_steps", n_steps)
-        if "gamma" not in given:
-            self._pass_to_buffer("gamma", self.gamma)
+        if "gamma" not in given and isinstance(self.replay_buffer, N_STEP_BUFFERS):
+            self.replay_buffer.gamma = self.gamma
+        if "n_steps" not in given and n_steps > 1:
+            self._set_buffer_steps(n_steps)
 
-    def _pass_to_buffer(self, name: str, value: float) -> None:
-        """Set the buffer's ``n_steps`` or ``gamma``, and record that where upstream's ``load`` looks for it."""
+    def _set_buffer_steps(self, n_steps: int) -> None:
+        """Set the buffer's ``n_steps``, and record that where upstream's ``load`` looks for it."""
         buffer, kwargs = self.replay_buffer, self.replay_buffer_kwargs
-        assert buffer is not None
-        if name == "gamma" and isinstance(buffer, N_STEP_BUFFERS):
-            buffer.gamma = value
-        elif name == "n_steps" and not set_n_steps(buffer, int(value), getattr(buffer, "gamma", self.gamma)):
+        if buffer is None:
+            return
+        if not set_n_steps(buffer, n_steps, getattr(buffer, "gamma", self.gamma)):
             warnings.warn(
-                f"`n_steps={value}` is ignored, because {type(buffer).__name__} computes no n-step returns. Derive it "
-                "from NStepReplayBuffer, or leave out replay_buffer_class.",
+                f"`n_steps={n_steps}` is ignored, because {type(buffer).__name__} computes no n-step returns. Derive "
+                "it from NStepReplayBuffer, or leave out replay_buffer_class.",
                 ShapefixWarning,
                 stacklevel=3,
             )
-        if {type(buffer), self.replay_buffer_class} <= {ReplayBuffer, NStepReplayBuffer}:
+        elif {type(buffer), self.replay_buffer_class} <= {ReplayBuffer, NStepReplayBuffer}:
             self.replay_buffer_class = type(buffer)
             self.replay_buffer_kwargs = {key: kwargs[key] for key in kwargs if key not in _RETURN_SETTINGS}
             if isinstance(buffer, NStepReplayBuffer):
-                self.replay_buffer_kwargs.update(n_steps=buffer.n_steps, gamma=buffer.gamma)
-        elif name in kwargs and isinstance(buffer, N_STEP_BUFFERS):
-            self.replay_buffer_kwargs = {**kwargs, name: value}
+                self.replay_buffer_kwargs.update(n_steps=n_steps, gamma=buffer.gamma)
+        elif "n_steps" in kwargs and isinstance(buffer, N_STEP_BUFFERS):
+            self.replay_buffer_kwargs = {**kwargs, "n_steps": n_steps}
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         if self.replay_buffer is not None:

@@ -22,6 +22,7 @@ from sb3_shapefix.replay.regroup import arrange
 from sb3_shapefix.replay.storing import add, copied, with_terminal_observations
 from sb3_shapefix.replay.tables import by_key
 from sb3_shapefix.spaces.actions import ActionCodec
+from sb3_shapefix.spaces.observations import max_lengths
 from sb3_shapefix.spaces.reader import Reader
 from sb3_shapefix.spaces.tree import leaves, path_name
 from sb3_shapefix.spaces.values import InvalidValue
@@ -126,9 +127,10 @@ class Player:
         layers, bottom = _layers_to_copy(venv)
         self._codec, self._action_reader = action_codec, Reader(action_codec.native, "Pass", root="action")
         space = bottom.observation_space if native is None else native
+        lengths = max_lengths(space, bottom.observation_space)
         # A wrapper holds state for each env, so all of them play the same episode.
         self._recordings = [Recording(space, venv.action_space) for _ in range(venv.num_envs if layers else 1)]
-        self._bottom = DummyVecEnv([partial(AdaptEnv, recording) for recording in self._recordings])
+        self._bottom = DummyVecEnv([partial(AdaptEnv, recording, lengths) for recording in self._recordings])
         self._venv: VecEnv = self._bottom
         for layer in layers:
             self._venv = _copy_onto(layer, self._venv)

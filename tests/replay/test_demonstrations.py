@@ -13,7 +13,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecMonitor, VecNormalize
 
 import sb3_shapefix as sf
-from sb3_shapefix.replay.demonstrations import Episode
+from sb3_shapefix import Episode
 from sb3_shapefix.replay.tables import by_key
 from sb3_shapefix.repros.toys import box
 
@@ -119,7 +119,7 @@ def test_an_integer_action_comes_back_from_the_buffer():
     model = small("SAC", Toy(box(1, high=999), box(1, low=0, high=10, dtype=np.int64)))
     model.add_demonstrations(dataclasses.replace(counting(0, 11), actions=np.arange(11)[:, None]))
     stored = model.policy.unscale_action(model.replay_buffer.actions[:11, 0])
-    assert model._action_codec.decode(stored, 11).ravel().tolist() == list(range(11))
+    assert model.decode_action(stored).ravel().tolist() == list(range(11))
 
 
 def test_a_dict_of_arrays():

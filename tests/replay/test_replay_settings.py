@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -191,3 +192,22 @@ def test_dict_observations_with_n_steps_load_without_this_package(tmp_path):
     model.save_replay_buffer(tmp_path / "model")
     subprocess.run([sys.executable, "-c", WITHOUT_US], cwd=tmp_path, check=True)
     assert largest_return(model) == largest_return(sf.DQN.load(tmp_path / "model")) == 3
+
+
+def sparse_model(n_envs):
+    return dqn(n_envs, env=lambda: Toy(spaces.Discrete(100, start=1), observe=lambda t: 10 * t + 1), buffer_size=20)
+
+
+def test_sparse_format_1():
+    model = sparse_model(2)
+    model.load_replay_buffer(Path(__file__).parent.parent / "saved/sparse-1.pkl")
+    [table] = model.learn(2).replay_buffer.next_observations.values()
+    assert table[:6].argmax(-1).T.tolist() == [[10, 20, 30, 40, 50, 10], [30, 40, 50, 10, 20, 10]]
+
+
+def test_a_later_sparse_format_is_refused():
+    source = sparse_model(1)
+    [table] = source.replay_buffer.observations.values()
+    table.version += 1
+    with pytest.raises(sf.CheckpointError, match="later release"):
+        sparse_model(1).load_replay_buffer(saved_buffer(source))
