@@ -84,7 +84,7 @@ class AdoptionMixin(BaseAlgorithm):
     _given_no_normalizer = False
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_action_codec", "_observation_codec", "_given_no_normalizer"]
+        return [*super()._excluded_save_params(), "_given_no_normalizer"]
 
     @classmethod
     def _wrap_env(cls, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -97,12 +97,12 @@ class AdoptionMixin(BaseAlgorithm):
 
     @property
     def env(self) -> VecEnv | None:
-        return vars(self)["env"]
+        return self.__dict__.get("env")
 
     @env.setter
     def env(self, env: VecEnv | None) -> None:
         """Upstream's constructor assigns the env after it has copied its spaces, and before it uses them."""
-        if env is None and vars(self).get("env") is not None:
+        if env is None and self.env is not None:
             vars(self)["preprocessing"] = self.preprocessing
         vars(self)["env"] = env = env.venv if isinstance(env, RolloutView) else env
         vars(self).pop("_predict_input", None)
@@ -116,6 +116,10 @@ class AdoptionMixin(BaseAlgorithm):
                 rescale=True,
                 stacked=False,
             )
+
+    @env.deleter
+    def env(self) -> None:
+        self.env = None
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """

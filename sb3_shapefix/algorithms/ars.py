@@ -13,11 +13,11 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 from sb3_shapefix.algorithms.base import BaseMixin, Prediction
+from sb3_shapefix.algorithms.predict import PredictOutput
 from sb3_shapefix.errors import DivergenceError
 from sb3_shapefix.kernel.finite import NonFinite, finite
 from sb3_shapefix.kernel.translate import KernelCache, Translator
 from sb3_shapefix.overrides import is_library_function
-from sb3_shapefix.signatures import like
 from sb3_shapefix.spaces.actions import ActionCodec, ActionKind
 from sb3_shapefix.spaces.tree import leaves
 from sb3_shapefix.training.backend import Backend
@@ -29,13 +29,12 @@ class DecodingPredict:
     """Takes the place of a policy's ``predict``, and travels with its copies, to ``AsyncEval``'s workers too."""
 
     def __init__(self, policy: BasePolicy, codec: ActionCodec) -> None:
-        self._policy, self._codec = policy, codec
+        self._policy, self._output = policy, PredictOutput(codec)
 
     def __call__(self, observation: Observation, *args: Any, **kwargs: Any) -> Prediction:
         actions, state = type(self._policy).predict(self._policy, observation, *args, **kwargs)
-        if actions.shape == self._codec.space.shape:
-            return self._codec.decode(actions, 1)[0], state
-        return self._codec.decode(actions, len(actions)), state
+        single = actions.shape == self._policy.action_space.shape
+        return self._output.decode(actions, () if single else actions.shape[:1]), state
 
 
 class _KernelPolicy:
@@ -44,17 +43,20 @@ class _KernelPolicy:
     def __init__(self, translator: Translator) -> None:
         policy: Any = translator.policy
         decoding = isinstance(policy.predict, DecodingPredict) and type(policy).predict is BasePolicy.predict
-        methods = ("_predict", "obs_to_tensor", "extract_features") + ("predict",) * (not decoding)
+        methods = ("_predict", "obs_to_tensor", "extract_features", "unscale_action") + ("predict",) * (not decoding)
         translator.require_default(policy, ARSPolicy, *methods)
         self._features = translator.features(policy, policy.features_extractor)
-        self._mlp, self._policy, self._space = translator.mlp(policy.action_net), policy, policy.action_space
+        self._mlp, space = translator.mlp(policy.action_net), policy.action_space
+        self._discrete, self._scaling = isinstance(space, spaces.Discrete), None
+        if policy.squash_output:
+            self._scaling = (space.high - space.low).reshape(1, -1) / 2, (space.high + space.low).reshape(1, -1) / 2
 
     def __call__(self, observation: Observation) -> np.ndarray:
-        output = finite(self._mlp.forward(self._features(observation))[-1])
-        if isinstance(self._space, spaces.Discrete):
-            return output.argmax(1)
-        output = output.reshape(-1, *self._space.shape)
-        return self._policy.unscale_action(output) if self._policy.squash_output else output
+        """Return flat actions, with a batch axis. Decoding also catches NaN in a Box."""
+        output = self._mlp.forward(self._features(observation))[-1]
+        if self._discrete:
+            return finite(output).argmax(1)
+        return output * self._scaling[0] + self._scaling[1] if self._scaling else output
 
 
 class SearchMixin(contrib.ARS):
@@ -77,8 +79,13 @@ class SearchMixin(contrib.ARS):
         super().set_parameters(*args, **kwargs)
         self.weights = th.nn.utils.parameters_to_vector(self.policy.parameters()).detach()
 
-    @like(contrib.ARS.predict)
-    def predict(self, observation: Observation, state: Any = None, *args: Any, **kwargs: Any) -> Prediction:
+    def predict(
+        self,
+        observation: Observation,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> Prediction:
         policy = self.policy
         if is_library_function(super().predict) and (kernel := self._actor_cache.get(policy, _KernelPolicy)):
             try:
@@ -86,8 +93,8 @@ class SearchMixin(contrib.ARS):
             except NonFinite as error:
                 raise diverged(self, "predict", error, {"the observation": observation}, {}) from error
         if isinstance(policy.predict, DecodingPredict):
-            return type(policy).predict(policy, observation, state, *args, **kwargs)
-        return super().predict(observation, state, *args, **kwargs)
+            return type(policy).predict(policy, observation, state, episode_start, deterministic)
+        return super().predict(observation, state, episode_start, deterministic)
 
     def evaluate_candidates(
         self, candidate_weights: th.Tensor, callback: BaseCallback, async_eval: AsyncEval | None

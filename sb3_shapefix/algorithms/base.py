@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch as th
@@ -14,8 +15,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_shapefix.algorithms.checkpoint import CheckpointMixin
 from sb3_shapefix.algorithms.normalized import TransposedOriginals, float_space, with_transposed_originals
-from sb3_shapefix.algorithms.predict import PredictInput
-from sb3_shapefix.algorithms.settings import SettingsMixin, copy_containers
+from sb3_shapefix.algorithms.predict import PredictInput, PredictOutput
+from sb3_shapefix.algorithms.settings import SettingsMixin, copy_kwargs
 from sb3_shapefix.algorithms.upstream_weights import mark_state_dicts
 from sb3_shapefix.envs.vec_wrappers import RolloutView
 from sb3_shapefix.errors import InputError
@@ -28,6 +29,10 @@ from sb3_shapefix.spaces.values import InvalidValue
 from sb3_shapefix.type_aliases import Observation
 
 Prediction = tuple[Any, tuple[np.ndarray, ...] | None]
+# Made from the spaces on first use, and never saved.
+_DERIVED = ("_action_codec", "_observation_codec", "_predict_input", "_predict_output", "_view")
+# By the id of their model. A callback cannot be copied, and its model must stay copyable while it learns.
+_running_callbacks: WeakValueDictionary[int, BaseCallback] = WeakValueDictionary()
 
 
 def _eval_envs(callback: object) -> Iterator[VecEnv]:
@@ -44,8 +49,6 @@ class BaseMixin(SettingsMixin, CheckpointMixin):
     """Lets an upstream algorithm train on any supported space, and checks all that reaches it."""
 
     _view: RolloutView | None = None
-    #: The callback of the ``learn`` in progress
-    _running_callback: BaseCallback | None = None
 
     def __init_subclass__(cls, actions: ActionKind | None = None, **kwargs: Any) -> None:
         """:param actions: Given by the public classes, whose last base is their upstream namesake"""
@@ -59,20 +62,19 @@ class BaseMixin(SettingsMixin, CheckpointMixin):
         def __init__(self, policy: str | type, *args: Any, **kwargs: Any) -> None:
             # Given a class and not a name, upstream leaves the choice for a Dict to `_setup_model`.
             policy = self._get_policy_from_name(policy) if isinstance(policy, str) else policy
-            # Upstream writes into the dicts that it is given, such as `policy_kwargs`.
-            super().__init__(policy, *copy_containers(args), **copy_containers(kwargs))
+            super().__init__(policy, *map(copy_kwargs, args), **copy_kwargs(kwargs))
 
         def learn(self, *args: Any, **kwargs: Any) -> "BaseMixin":
             try:
                 return super().learn(*args, **kwargs)
             finally:
-                self._running_callback = None
+                _running_callbacks.pop(id(self), None)
 
         def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> object:
             return super().collect_rollouts(self._view_of(env), *args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_predict_input", "_running_callback", "_view", "collect_rollouts"]
+        return [*super()._excluded_save_params(), *_DERIVED, "collect_rollouts"]
 
     def _view_of(self, env: VecEnv) -> RolloutView:
         if isinstance(env, RolloutView):
@@ -82,7 +84,7 @@ class BaseMixin(SettingsMixin, CheckpointMixin):
         return self._view
 
     def _setup_model(self) -> None:
-        for derived in "_action_codec", "_observation_codec", "_predict_input", "_view":
+        for derived in _DERIVED:
             vars(self).pop(derived, None)
         by_kind = {name.removesuffix("Policy").removesuffix("Lstm"): cls for name, cls in self.policy_aliases.items()}
         single_input = self.policy_class in (by_kind.get("Mlp"), by_kind.get("Cnn"))
@@ -109,13 +111,19 @@ class BaseMixin(SettingsMixin, CheckpointMixin):
         if hasattr(self, "replay_buffer") and self.env is not None:
             self._vec_normalize_env = with_transposed_originals(self.get_vec_normalize_env(), self.env)
         before = self._last_obs
-        total_timesteps, self._running_callback = super()._setup_learn(*args, **kwargs)
+        total_timesteps, callback = super()._setup_learn(*args, **kwargs)
+        _running_callbacks[id(self)] = callback
         assert self.env is not None
         if self._last_obs is not before and self._last_obs is not None:
             self._last_obs = cast(Observation, self._view_of(self.env).read_reset(self._last_obs))
-        for eval_env in _eval_envs(self._running_callback):  # upstream's EvalCallback copies only the statistics
+        for eval_env in _eval_envs(callback):  # upstream's EvalCallback copies only the statistics
             exclude_padding(eval_env)
-        return total_timesteps, self._running_callback
+        return total_timesteps, callback
+
+    @property
+    def _running_callback(self) -> BaseCallback | None:
+        """The callback of the ``learn`` in progress."""
+        return _running_callbacks.get(id(self))
 
     @like(BaseAlgorithm.get_vec_normalize_env)
     def get_vec_normalize_env(self) -> VecNormalize | None:
@@ -137,6 +145,10 @@ class BaseMixin(SettingsMixin, CheckpointMixin):
     def _predict_input(self) -> PredictInput:
         return PredictInput(self)
 
+    @cached_property
+    def _predict_output(self) -> PredictOutput:
+        return PredictOutput(self._action_codec)
+
     def predict(
         self,
         observation: Any,
@@ -153,19 +165,14 @@ class BaseMixin(SettingsMixin, CheckpointMixin):
         :param deterministic: Whether to take the most likely action
         :return: The action and the next hidden states. A batch of Dict or Tuple actions is an object array.
         """
-        return self._act(*self._predict_input.read(observation), state, episode_start, deterministic)
+        observation, batch_shape = self._predict_input.read(observation)
+        actions, state = super().predict(observation, state, episode_start, deterministic)
+        return self._predict_output.decode(actions, batch_shape), state
 
     def _act(self, observation: Observation, batch_shape: tuple[int, ...], *args: Any, **kwargs: Any) -> Prediction:
+        """``predict`` for an observation that is already as the policy takes it."""
         actions, state = super().predict(observation, *args, **kwargs)
-        return self._decode(actions, batch_shape), state
-
-    def _decode(self, actions: np.ndarray, batch_shape: tuple[int, ...]) -> object:
-        codec = self._action_codec
-        if batch_shape:
-            return codec.decode(actions, batch_shape[0])
-        # As from `sample()`: a Discrete is a NumPy integer, and a Box is an array, even of shape ().
-        actions = codec.decode(actions, 1)
-        return actions[0, ...] if codec.continuous and actions.dtype.kind != "O" else actions[0]
+        return self._predict_output.decode(actions, batch_shape), state
 
     def encode_observation(self, observation: object) -> Observation:
         """
@@ -201,4 +208,4 @@ class BaseMixin(SettingsMixin, CheckpointMixin):
                 choices.read(values[..., space.n_continuous :], batch_shape)
         except InvalidValue as invalid:
             raise InputError(f"decode_action() got {invalid}") from None
-        return self._decode(np.asarray(values), batch_shape)
+        return self._predict_output.decode(np.asarray(values), batch_shape)

@@ -22,7 +22,7 @@ from sb3_shapefix.algorithms.adoption import (
     either,
     has_normalizer,
 )
-from sb3_shapefix.algorithms.settings import copy_containers
+from sb3_shapefix.algorithms.settings import copy_kwargs
 from sb3_shapefix.errors import CheckpointError
 from sb3_shapefix.signatures import like
 
@@ -69,11 +69,17 @@ def _read_header_for_load(path: files.PathOrFile, custom_objects: dict[str, obje
     return header
 
 
-def _without_numpy(value: object) -> object:
-    """torch refuses to load NumPy's types, which get into an optimizer's settings from a tuner or a schedule."""
-    if isinstance(value, np.generic | np.ndarray):
+def _without_numpy(value: object, arrays: bool = False) -> object:
+    """torch refuses to load NumPy's numbers, which get into an optimizer's settings from a tuner or a schedule."""
+    if isinstance(value, np.generic) or (arrays and isinstance(value, np.ndarray)):
         return value.tolist()
-    return copy_containers(value, _without_numpy)
+    if isinstance(value, dict):
+        twin = copy.copy(value)  # keeps the metadata of a state dict
+        twin.update({key: _without_numpy(item, arrays or key == "param_groups") for key, item in value.items()})
+        return twin
+    if type(value) is list or type(value) is tuple:
+        return type(value)(_without_numpy(item, arrays) for item in value)
+    return value
 
 
 class CheckpointMixin(AdoptionMixin):
@@ -139,7 +145,7 @@ class CheckpointMixin(AdoptionMixin):
         :param kwargs: Settings to change, such as ``learning_rate``
         """
         path = files.find(path, "zip")
-        custom_objects = copy_containers(custom_objects or {})
+        custom_objects = copy_kwargs(custom_objects or {})
         header = _read_header_for_load(path, custom_objects)
         if "observation_space" in header and "action_space" in header:  # else upstream says what is missing
             layout, seen = header["_layout"] or UPSTREAM_LAYOUT.copy(), _convert_space(header["observation_space"])
@@ -156,7 +162,7 @@ class CheckpointMixin(AdoptionMixin):
                 trained_on.require_same_spaces(env, "load()")
         with files.naming_damage(path, "model"):
             model = super().load(
-                path, env, device, custom_objects, print_system_info, force_reset, **copy_containers(kwargs)
+                path, env, device, custom_objects, print_system_info, force_reset, **copy_kwargs(kwargs)
             )
         del model._loading
         return model

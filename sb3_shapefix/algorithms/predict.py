@@ -1,9 +1,10 @@
-"""Reading whatever is passed to ``predict`` into exactly what the policy expects."""
+"""The two ends of ``predict``: from whatever is passed to what the policy takes, and on to the env's action."""
 
 import math
 import warnings
 from collections.abc import Mapping
 from functools import cached_property
+from operator import le
 
 import numpy as np
 from gymnasium import spaces
@@ -13,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_shapefix.algorithms.adoption import AdoptionMixin
 from sb3_shapefix.envs.preprocessing import Preprocessor, normalizes, record_preprocessing, stacks_frames
 from sb3_shapefix.errors import InputError, ShapefixWarning
+from sb3_shapefix.spaces.actions import ActionCodec
 from sb3_shapefix.spaces.reader import Reader
 from sb3_shapefix.spaces.tree import Assembler
 from sb3_shapefix.spaces.values import InvalidValue, is_reset_pair
@@ -137,3 +139,29 @@ class PredictInput:
 def _has_tuple_rows(batch: object) -> bool:
     """Whether a batch of Tuple observations shows which of its axes is the Tuple's."""
     return isinstance(batch, tuple) or (isinstance(batch, list) and isinstance(batch[0], tuple))
+
+
+class PredictOutput:
+    """Decodes a batch of actions, or one. Like ``sample()``, it gives a NumPy integer for one Discrete."""
+
+    def __init__(self, codec: ActionCodec) -> None:
+        self._codec, space = codec, codec.native
+        # One action that fits its space as it is, the usual case, is quicker to check without NumPy.
+        self._discrete = codec.identity and isinstance(space, spaces.Discrete)
+        short = codec.identity and isinstance(space, spaces.Box) and len(space.shape) == 1 and space.shape[0] <= 32
+        self._bounds = (space.low.tolist(), space.high.tolist()) if short else None
+        self._dtype = space.dtype
+
+    def decode(self, actions: np.ndarray, batch_shape: tuple[int, ...]) -> object:
+        codec = self._codec
+        if batch_shape:
+            return codec.decode(actions, batch_shape[0])
+        if self._discrete and actions.dtype is self._dtype:
+            return actions.flat[0]
+        if self._bounds and actions.dtype is self._dtype:
+            action, (low, high) = actions.flatten(), self._bounds
+            values = action.tolist()
+            if len(values) == len(low) and all(map(le, low, values)) and all(map(le, values, high)):
+                return action
+        actions = codec.decode(actions, 1)
+        return actions[0, ...] if codec.continuous and actions.dtype.kind != "O" else actions[0]

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch as th
 from stable_baselines3.common.utils import LinearSchedule
@@ -12,14 +12,13 @@ from sb3_shapefix.errors import InputError
 T = TypeVar("T")
 
 
-def copy_containers(value: T, convert: Callable[[Any], object] | None = None) -> T:
-    """Copy nested dicts, lists and tuples but nothing in them, or one level with ``convert`` applied to its items."""
-    convert = convert or copy_containers
-    if isinstance(value, dict):
-        twin = copy.copy(value)  # keeps the class, and the metadata of a state dict
-        twin.update({key: convert(item) for key, item in value.items()})
-        return twin
-    return cast(T, type(value)(map(convert, value))) if type(value) in (list, tuple) else value  # type: ignore[call-arg, call-overload]
+def copy_kwargs(value: T) -> T:
+    """Copy a dict, and the ``*_kwargs`` dicts in it, which upstream writes into. All else stays shared."""
+    if not isinstance(value, dict):
+        return value
+    twin = copy.copy(value)
+    twin.update({key: copy_kwargs(item) for key, item in value.items() if str(key).endswith("_kwargs")})
+    return twin
 
 
 def _setting(name: str, apply: Callable[[Any, str, Any], None]) -> property:

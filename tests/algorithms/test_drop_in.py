@@ -3,11 +3,13 @@
 import copy
 import inspect
 import io
+import pickle
 import subprocess
 import sys
 import textwrap
 from functools import partial
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -158,6 +160,20 @@ def test_a_trained_model_can_be_copied(name, library):
     before, twin = weights(model), copy.deepcopy(model)
     assert (weights(twin.learn(16)) != before).any() and (weights(model) == before).all()
     assert len(model.env.get_attr("actions")[0]) == 16
+
+
+@pytest.mark.parametrize("name", ["PPO", "DQN"])
+def test_a_callback_can_copy_its_model(name):
+    twins = []
+
+    def snapshot(local_names, _):
+        twins.extend([copy.deepcopy(local_names["self"]), pickle.loads(cloudpickle.dumps(local_names["self"]))])
+        return False
+
+    model = small(name, Toy(None, spaces.Discrete(2, start=5)))
+    model.predict(np.zeros(3))
+    model.learn(8, snapshot)
+    assert [twin.predict(np.zeros(3))[0] in (5, 6) for twin in twins] == [True, True]
 
 
 def test_the_users_env_objects_stay_within_reach():

@@ -6,6 +6,7 @@ import io
 import pytest
 from helpers import Toy, plain_actions, small, weights
 from stable_baselines3.common.callbacks import ConvertCallback
+from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import sb3_shapefix as sf
 from sb3_shapefix.repros.toys import box
@@ -70,3 +71,14 @@ def test_the_callers_dicts_stay_as_they_were():
     sf.A2C("CnnPolicy", Toy(box(1, 36, 36)), policy_kwargs=given).save(file := io.BytesIO())
     sf.A2C.load(file, custom_objects={"policy_kwargs": given})
     assert given == before and for_buffer == {}
+
+
+def test_objects_inside_those_dicts_stay_shared():
+    class Logging(FlattenExtractor):
+        def __init__(self, space, log):
+            super().__init__(space)
+            log.append(space)
+
+    settings = {"features_extractor_class": Logging, "features_extractor_kwargs": {"log": (log := [])}}
+    small("PPO", Toy(), policy_kwargs=settings)
+    assert log == [box(3)]

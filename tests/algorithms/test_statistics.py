@@ -4,6 +4,7 @@ import io
 import warnings
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -167,3 +168,21 @@ def test_upstreams_eval_callback_leaves_the_padding_mask_alone():
     callback = UPSTREAM.EvalCallback(eval_env := VecNormalize(bounded_venv()), eval_freq=8, verbose=0)
     small("PPO", VecNormalize(bounded_venv())).learn(8, [callback])
     assert not eval_env.reset()["items:mask"].any()
+
+
+def test_a_gymnasium_vector_env_gets_the_statistics():
+    def make():
+        return gym.vector.SyncVectorEnv([partial(Toy, NESTED, box(2))] * 2)
+
+    model, file = trained(original := VecNormalize(sf.as_vec_env(make())))
+    model.set_env(make())
+    for each in model, sf.PPO.load(file, make()):
+        assert each.get_vec_normalize_env().obs_rms["arm/#0"].count == original.obs_rms["arm/#0"].count
+        assert each.learn(16).num_timesteps == 16
+
+
+def test_a_model_keeps_the_statistics_when_its_env_is_taken_away():
+    model, _ = trained(VecNormalize(venv(NESTED)))
+    expected = act(model, observation := NESTED.sample())
+    model.env = None
+    np.testing.assert_array_equal(act(model, observation), expected)
