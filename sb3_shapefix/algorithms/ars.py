@@ -75,7 +75,7 @@ class SearchMixin(contrib.ARS):
         return [*super()._excluded_save_params(), "_actor_cache", "_merged_counts"]
 
     def set_parameters(self, *args: Any, **kwargs: Any) -> None:
-        """The search goes on from ``weights``, which upstream leaves at their initial value."""
+        """The search goes on from ``weights``, which upstream updates only where they share the policy's memory."""
         super().set_parameters(*args, **kwargs)
         self.weights = th.nn.utils.parameters_to_vector(self.policy.parameters()).detach()
 

@@ -21,7 +21,7 @@ def copy_kwargs(value: T) -> T:
     return twin
 
 
-def _setting(name: str, apply: Callable[[Any, str, Any], None]) -> property:
+def live_setting(name: str, apply: Callable[[Any, str, Any], None]) -> property:
     """An attribute that only exists once it is set. Once the model is built, ``apply`` follows each assignment."""
 
     def get(model: object) -> object:
@@ -73,10 +73,10 @@ def _fix_entropy_coefficient(model: Any, name: str, value: float | str) -> None:
 
 class SettingsMixin:
     if not TYPE_CHECKING:  # each algorithm has its own of these, with its own types
-        learning_rate = _setting("learning_rate", _renew_learning_rate)
-        gamma = _setting("gamma", _tell_buffers)
-        gae_lambda = _setting("gae_lambda", _tell_buffers)
-        ent_coef = _setting("ent_coef", _fix_entropy_coefficient)
-        exploration_initial_eps = _setting("exploration_initial_eps", _renew_exploration)
-        exploration_final_eps = _setting("exploration_final_eps", _renew_exploration)
-        exploration_fraction = _setting("exploration_fraction", _renew_exploration)
+        learning_rate = live_setting("learning_rate", _renew_learning_rate)
+        gamma = live_setting("gamma", _tell_buffers)
+        gae_lambda = live_setting("gae_lambda", _tell_buffers)
+        ent_coef = live_setting("ent_coef", _fix_entropy_coefficient)
+        exploration_initial_eps = live_setting("exploration_initial_eps", _renew_exploration)
+        exploration_final_eps = live_setting("exploration_final_eps", _renew_exploration)
+        exploration_fraction = live_setting("exploration_fraction", _renew_exploration)

@@ -192,14 +192,14 @@ def numpy_optimizer_setting(library: Library) -> str:
 
 @scenario(
     "ars-resume",
-    title="ARS.load, then learn",
-    upstream="The search starts again from zero",
+    title="ARS with zero_policy=False: load, then learn",
+    upstream="The search starts again from random weights",
     ours="It goes on from the loaded weights",
-    symptom="wrong: weights of 1 became 0",
+    symptom="wrong: weights of 1 became",
 )
 def ars_resume(library: Library) -> str:
-    model = library.ARS("LinearPolicy", Toy(), n_delta=1, learning_rate=0)
+    model = library.ARS("LinearPolicy", Toy(), n_delta=1, learning_rate=0, zero_policy=False)
     model.policy.load_from_vector(np.ones(model.n_params))
     model.save(file := io.BytesIO())
     resumed = library.ARS.load(file, Toy()).learn(1).policy.parameters_to_vector().mean()
-    return judge(resumed == 1, f"weights of 1 became {resumed:g} at a learning rate of 0")
+    return judge(resumed == 1, f"weights of 1 became {resumed:.2g} at a learning rate of 0")
