@@ -34,14 +34,20 @@ def _used_length(mask: th.Tensor) -> int:
 
 
 class Pooling(nn.Module):
-    """From one vector for each row to the mean and the maximum over the real rows, and their number."""
+    """
+    From one vector for each row to the mean and the maximum over the real rows, and their number.
+
+    Each row gets a learnt vector for its position, so that an action can point at it.
+
+    :param ordered: Whether those vectors differ from the start. Else the order matters only if training finds so.
+    """
 
     features_dim = 2 * WIDTH + 1
 
-    def __init__(self, max_length: int) -> None:
+    def __init__(self, max_length: int, ordered: bool = False) -> None:
         super().__init__()
-        # They start at zero, so the order of the rows matters only where training finds that it does.
-        self.positions = nn.Parameter(th.zeros(max_length, WIDTH))
+        angles = th.outer(th.arange(max_length), th.linspace(0.05, 3, WIDTH // 2))
+        self.positions = nn.Parameter(th.cat([angles.sin(), angles.cos()], dim=1) * (0.4 if ordered else 0))
         self.linear = nn.Linear(WIDTH, WIDTH)
 
     def forward(self, rows: th.Tensor, mask: th.Tensor) -> th.Tensor:
@@ -110,7 +116,7 @@ class ListEncoder(nn.Module):
     def __init__(self, mask_key: str, boxes: Boxes, make_cnn: MakeCnn) -> None:
         super().__init__()
         self.items = ItemEncoder(mask_key, boxes, make_cnn)
-        self.pooling = Pooling(boxes[mask_key].shape[0])
+        self.pooling = Pooling(boxes[mask_key].shape[0], ordered=True)
 
     def forward(self, observations: Tensors) -> th.Tensor:
         return self.pooling(*self.items(observations))

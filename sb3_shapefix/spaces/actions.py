@@ -49,11 +49,11 @@ class MixedBox(spaces.Box):
     #: For each column, the ``(selector's column, branch)`` of every OneOf above it. Empty without a OneOf.
     conditions: tuple[one_of.Conditions, ...] = ()
 
-    def __init__(self, low: np.ndarray, high: np.ndarray, nvec: np.ndarray) -> None:
+    def __init__(self, low: np.ndarray, high: np.ndarray, nvec: np.ndarray, conditions: tuple = ()) -> None:
         low, high = np.array([np.append(low, 0 * nvec), np.append(high, nvec - 1)], np.float32)
         super().__init__(low, high, dtype=np.float32)
         self.n_continuous = len(low) - len(nvec)
-        self.nvec = nvec
+        self.nvec, self.conditions = nvec, conditions
 
 
 def why_unsupported(space: spaces.Space, kind: ActionKind) -> str | None:
@@ -98,9 +98,7 @@ def _policy_space(native: spaces.Space, spec: ActionSpec) -> spaces.Space:
     if scaling := spec.scaling:
         low, high = np.where(scaling.scaled, [[-1], [1]], [scaling.low, scaling.high]).astype(np.float32)
     if one_of.has_one_of(native):
-        mixed = MixedBox(low, high, spec.counts)
-        mixed.conditions = one_of.conditions(native, spec)
-        return mixed
+        return MixedBox(low, high, spec.counts, one_of.conditions(native, spec))
     if scaling:
         return MixedBox(low, high, spec.counts) if len(spec.counts) else spaces.Box(low, high)
     if spec.strides is not None:
