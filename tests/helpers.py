@@ -40,7 +40,7 @@ def small(name, env, policy="Mlp", library=OURS, **settings):
 
 
 def plain_actions(name):
-    return box(2) if name in CONTINUOUS else spaces.Discrete(3)
+    return box(2) if name in (*CONTINUOUS, "CrossQ") else spaces.Discrete(3)
 
 
 def assemble(space, values):

@@ -47,7 +47,7 @@ class Pooling(nn.Module):
     def __init__(self, max_length: int, ordered: bool = False) -> None:
         super().__init__()
         angles = th.outer(th.arange(max_length), th.linspace(0.05, 3, WIDTH // 2))
-        self.positions = nn.Parameter(th.cat([angles.sin(), angles.cos()], dim=1) * (0.4 if ordered else 0))
+        self.positions = nn.Parameter(th.cat([angles.sin(), angles.cos()], dim=1) * (0.3 if ordered else 0))
         self.linear = nn.Linear(WIDTH, WIDTH)
 
     def forward(self, rows: th.Tensor, mask: th.Tensor) -> th.Tensor:

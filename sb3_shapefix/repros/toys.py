@@ -81,9 +81,11 @@ def small(library: Library, name: str, env: Any, policy: str = "Mlp", **override
         settings.update(n_steps=8, batch_size=8, n_critic_updates=1, cg_max_steps=2)
     elif name.endswith("PPO"):
         settings.update(n_steps=8, batch_size=8, n_epochs=1)
+    elif name == "ARS":
+        settings.update(n_delta=2, zero_policy=False)
     else:
         settings.update(learning_starts=8, batch_size=8, buffer_size=200, train_freq=4)
-    if name == "RecurrentPPO":
+    if name.endswith("RecurrentPPO"):
         policy += "Lstm"
         network.update(lstm_hidden_size=8)
     network.update(overrides.pop("policy_kwargs", {}))

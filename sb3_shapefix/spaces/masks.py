@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from sb3_shapefix.spaces.one_of import expand
 from sb3_shapefix.spaces.tree import Path, categories, children, is_branch, path_name, walk, walk_leaves
-from sb3_shapefix.spaces.values import InvalidValue, as_numbers, short_repr
+from sb3_shapefix.spaces.values import InvalidValue, as_numbers, is_listed, short_repr
 
 _REMEDY = "Give one flag per choice, which is two for each bit of a MultiBinary."
 
@@ -16,7 +16,7 @@ _REMEDY = "Give one flag per choice, which is two for each bit of a MultiBinary.
 def _pieces(mask: object) -> list[np.ndarray]:
     """The arrays in ``mask``. There are several if its rows differ in length, as they can for a MultiDiscrete."""
     array = as_numbers(mask)
-    if array is None and isinstance(mask, tuple | list | np.ndarray):
+    if array is None and is_listed(mask):
         return [piece for row in mask for piece in _pieces(row)]
     # Logits of 0 and -inf would be read the wrong way round.
     if array is None or (array.dtype.kind != "b" and not (array >= 0).all()):
@@ -84,7 +84,7 @@ class MaskReader:
         return self._read_any(mask, count)
 
     def _read_any(self, mask: Any, count: int) -> np.ndarray:
-        one_per_env = isinstance(mask, list | np.ndarray) and np.iterable(mask) and len(mask) == count
+        one_per_env = is_listed(mask) and not isinstance(mask, tuple) and len(mask) == count
         if one_per_env and isinstance(mask[0], Mapping | tuple):
             return np.concatenate([self._read_any(row, 1) for row in mask])
         nested = isinstance(mask, tuple | list) and len(mask) > 0 and not np.isscalar(mask[0])
@@ -100,18 +100,20 @@ class MaskReader:
         return flags
 
     def _read_parts(self, mask: Any, space: spaces.Space, path: Path, count: int) -> Iterator[np.ndarray]:
-        if (parts := children(space)) is None:
-            yield _flags(mask, path_name("action_space", path), self.choices[path], count)
-            return
-        masked = {key: part for key, part in parts if _has_choices(part)}
-        if isinstance(space, spaces.Tuple) and isinstance(mask, tuple | list | np.ndarray) and np.iterable(mask):
-            # A Box is left out, or None holds its place.
-            mask = dict(zip(masked, mask, strict=True) if len(mask) == len(masked) else enumerate(mask))
-        for key, part in parts:
-            name, given = path_name("action_space", (*path, key)), mask.get(key) if isinstance(mask, Mapping) else None
-            if key in masked and given is None:
+        name, parts = path_name("action_space", path), children(space)
+        if mask is None:
+            if _has_choices(space):
                 raise InvalidValue(f"an action mask with nothing for {name}. {_REMEDY}")
-            if key in masked:
-                yield from self._read_parts(given, part, (*path, key), count)
-            elif given is not None:
-                raise InvalidValue(f"an action mask with flags for {name}, which is continuous. Leave that part out.")
+        elif path in self.choices:
+            yield _flags(mask, name, self.choices[path], count)
+        elif parts is None:
+            raise InvalidValue(f"an action mask with flags for {name}, which is continuous. Leave that part out.")
+        else:
+            if isinstance(space, spaces.Tuple) and is_listed(mask):
+                # A Box is left out, or None holds its place.
+                masked = [key for key, part in parts if _has_choices(part)]
+                mask = dict(zip(masked, mask, strict=True) if len(mask) == len(masked) else enumerate(mask))
+            for key, part in parts:
+                yield from self._read_parts(
+                    mask.get(key) if isinstance(mask, Mapping) else None, part, (*path, key), count
+                )

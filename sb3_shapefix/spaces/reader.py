@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_shapefix.spaces.tree import FIXED_SIZE, Path, children, path_name, walk_leaves
-from sb3_shapefix.spaces.values import InvalidValue, LeafReader, Source, short_repr
-from sb3_shapefix.spaces.varying import is_listed, stack_rows, varying_reader
+from sb3_shapefix.spaces.values import InvalidValue, LeafReader, Source, is_listed, short_repr
+from sb3_shapefix.spaces.varying import stack_rows, varying_reader
 
 
 class _Branch(NamedTuple):

@@ -32,6 +32,10 @@ def short_repr(value: object) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
+def is_listed(value: object) -> bool:
+    return isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
 def as_numbers(value: object) -> np.ndarray | None:
     """A new array of the real numbers in ``value``, or None if it is anything else."""
     try:

@@ -8,14 +8,10 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_shapefix.spaces.tree import ONE_OF
-from sb3_shapefix.spaces.values import InvalidValue, Source, as_numbers, short_repr
+from sb3_shapefix.spaces.values import InvalidValue, Source, as_numbers, is_listed, short_repr
 
 if TYPE_CHECKING:
     from sb3_shapefix.spaces.reader import Reader
-
-
-def is_listed(value: object) -> bool:
-    return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def stack_rows(rows: Sequence[Sequence[object]]) -> list[Any]:

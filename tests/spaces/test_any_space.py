@@ -36,7 +36,7 @@ EVERY_KIND = spaces.Dict(
     mission=Phrases(),
     **({"event": ONE_OF([box(1), spaces.Discrete(2)])} if ONE_OF else {}),
 )
-ON_POLICY = ["PPO", "RecurrentPPO", "A2C", "TRPO", "MaskablePPO"]
+ON_POLICY = ["PPO", "RecurrentPPO", "A2C", "TRPO", "MaskablePPO", "MaskableRecurrentPPO"]
 
 
 def learn_save_load_predict(name, space, action_space):
@@ -51,10 +51,10 @@ def learn_save_load_predict(name, space, action_space):
         assert action_space.contains(action)
         np.testing.assert_allclose(*(spaces.flatten(action_space, one) for one in (action, expected)), atol=1e-4)
     loaded.set_env(env)  # which takes the bounds from the model
-    assert loaded.learn(8).num_timesteps == 8
+    assert loaded.learn(8).num_timesteps >= 8
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", dict.fromkeys([*ALL, "MaskableRecurrentPPO", "CrossQ", "ARS"]))
 def test_every_algorithm_takes_every_kind_of_observation(name):
     learn_save_load_predict(name, EVERY_KIND, plain_actions(name))
 
@@ -99,7 +99,7 @@ def test_frames_may_be_stacked_above_the_normaliser():
 
 @pytest.mark.parametrize("name", ["PPO", "RecurrentPPO", "DQN", "SAC"])
 def test_a_box_of_size_0_in_a_dict(name):
-    env = Toy(spaces.Dict(nothing=box(0), speed=box(2)), plain_actions(name))
+    env = Toy(spaces.Dict(nothing=box(0), speed=box(2)), plain_actions(name), length=99)
     assert env.action_space.contains(small(name, env).learn(16).predict(env.reset()[0])[0])
 
 

@@ -44,7 +44,7 @@ def items(rng):
 
 
 def test_is_any_item_of_a_list_above_a_threshold():
-    assert accuracy(spaces.Sequence(box(1, low=-3, high=0), stack=True), items, 1500) > 0.95
+    assert accuracy(spaces.Sequence(box(1, low=-3, high=0), stack=True), items, 2000) > 0.95
 
 
 def test_is_any_node_of_a_graph_above_a_threshold():
