@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, is_vec
 from sb3_shapefix.algorithms import files
 from sb3_shapefix.algorithms.base import BaseMixin
 from sb3_shapefix.algorithms.hindsight import HindsightMixin
-from sb3_shapefix.algorithms.settings import _setting
+from sb3_shapefix.algorithms.settings import live_setting
 from sb3_shapefix.algorithms.storing import StoringMixin
 from sb3_shapefix.errors import CheckpointError, InputError, ShapefixError, ShapefixWarning, UnsupportedSpaceError
 from sb3_shapefix.replay.demonstrations import Episode, Player, add_steps
@@ -32,7 +32,7 @@ class ReplayMixin(StoringMixin, HindsightMixin, OffPolicyAlgorithm):
     """Keeps the buffer in line with the model's ``n_steps``, ``gamma`` and number of envs."""
 
     if not TYPE_CHECKING:
-        n_steps = _setting("n_steps", lambda model, _, n_steps: model._set_buffer_steps(n_steps))
+        n_steps = live_setting("n_steps", lambda model, _, n_steps: model._set_buffer_steps(n_steps))
 
         @classmethod
         @like(BaseMixin.load.__func__)
