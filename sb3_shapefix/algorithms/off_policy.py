@@ -53,6 +53,9 @@ class TQC(OffPolicyMixin, contrib.TQC, actions=ActionKind.CONTINUOUS):
 class CrossQ(OffPolicyMixin, contrib.CrossQ, actions=ActionKind.CONTINUOUS):
     """Upstream's CrossQ, for any observation space and any tree of Box actions."""
 
+    # Upstream has one name for its one policy, whose extractor is chosen here by the space.
+    policy_aliases = dict.fromkeys(("MlpPolicy", "MultiInputPolicy"), contrib.CrossQ.policy_aliases["MlpPolicy"])
+
 
 class DQN(OffPolicyMixin, sb3.DQN, actions=ActionKind.ONE_CHOICE):
     """Upstream's DQN, faster, for any observation space and any tree of discrete actions."""

@@ -1,13 +1,9 @@
 """The loop of gradient steps: in the kernel with the algorithm's loss, or else upstream's own on torch."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.save_util import recursive_getattr
-from torch.optim import Optimizer
 
 from sb3_shapefix.kernel.finite import NonFinite
 from sb3_shapefix.kernel.translate import Translator, Unsupported
@@ -16,7 +12,7 @@ from sb3_shapefix.replay.sampling import sample
 from sb3_shapefix.training.backend import KernelMixin
 from sb3_shapefix.training.divergence import diverged, is_non_finite
 from sb3_shapefix.training.off_policy.learner import Learner
-from sb3_shapefix.training.optimizers import TorchOptimizer
+from sb3_shapefix.training.off_policy.torch_update import around_upstream_train
 
 
 class UpdateMixin(KernelMixin[Learner], OffPolicyAlgorithm):
@@ -46,7 +42,7 @@ class UpdateMixin(KernelMixin[Learner], OffPolicyAlgorithm):
                 self._train_in_kernel(learner, gradient_steps, batch_size)
             return
         try:
-            with self._guarded_optimizers():
+            with around_upstream_train(self):
                 super().train(gradient_steps=gradient_steps, batch_size=batch_size)
         except (NonFinite, ValueError) as error:
             if not is_non_finite(error):
@@ -73,18 +69,3 @@ class UpdateMixin(KernelMixin[Learner], OffPolicyAlgorithm):
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, figures_so_far in history.items():
             self.logger.record(f"train/{name}", sum(figures_so_far) / len(figures_so_far))
-
-    @contextmanager
-    def _guarded_optimizers(self) -> Iterator[None]:
-        """Send the steps that upstream's ``train`` takes through :class:`TorchOptimizer`."""
-        saved: list[Any] = [recursive_getattr(self, name) for name in self._get_torch_save_params()[0]]
-        optimizers = {optimizer: vars(optimizer).get("step") for optimizer in saved if isinstance(optimizer, Optimizer)}
-        for optimizer in optimizers:
-            vars(optimizer)["step"] = TorchOptimizer(optimizer).step
-        try:
-            yield
-        finally:
-            for optimizer, own_step in optimizers.items():
-                del vars(optimizer)["step"]
-                if own_step:  # as a learning rate scheduler leaves one
-                    vars(optimizer)["step"] = own_step

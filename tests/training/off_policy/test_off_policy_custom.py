@@ -12,7 +12,7 @@ from off_policy_twins import NAMES, learn, make, match, outcome
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from torch import nn
-from twins import assert_same
+from twins import assert_same, box
 
 import sb3_shapefix as sf
 from sb3_shapefix.repros.scenario import OURS, UPSTREAM
@@ -211,3 +211,10 @@ def test_a_complex_parameter(name):
 def test_verbose_prints_the_backend_once(capsys):
     learn(learn(make(OURS, "DQN", verbose=1, net={"activation_fn": nn.Softplus})))
     assert capsys.readouterr().out.count("Updates run on torch, because of the Softplus at q_net.q_net.1.") == 1
+
+
+def test_crossq_learns_from_a_dict_what_upstreams_does_from_its_only_part():
+    model = make(OURS, "CrossQ", spaces.Dict(only=box(3)), policy="MultiInputPolicy", learning_rate=1e-6)
+    # A Dict seeds its parts with other numbers.
+    model.env.envs[0].observation_space.seed = model.env.envs[0].observation_space["only"].seed
+    assert_same(outcome(learn(model)), outcome(learn(make(UPSTREAM, "CrossQ", learning_rate=1e-6))))
