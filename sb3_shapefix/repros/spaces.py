@@ -44,7 +44,6 @@ _space_scenario(
     upstream="A crash in the one-hot encoding",
     ours="The offset is applied",
     symptom="Class values must be",
-    report="sb3#913",
 )
 _space_scenario(
     "mixed-actions",
@@ -135,6 +134,44 @@ _space_scenario(
     upstream="An error that names MultiInputPolicy",
     ours="MultiInputPolicy is chosen",
     symptom="You must use `MultiInputPolicy`",
+)
+_space_scenario(
+    "text-observations",
+    "A Text in a Dict observation",
+    _training_on(spaces.Dict(order=spaces.Text(8), speed=box(1)), policy="MultiInput"),
+    upstream="A crash in the VecEnv",
+    ours="Its characters are embedded",
+    symptom="error: ",
+)
+
+
+def _training_with_a_bound(space: spaces.Space, value: object) -> Callable[[Library], str]:
+    def run(library: Library) -> str:
+        env: gym.Env = Toy(space, observe=lambda step: value)
+        return _trains(library, "PPO", library.AdaptEnv(env, max_length=4) if hasattr(library, "AdaptEnv") else env)
+
+    return run
+
+
+_space_scenario(
+    "sequence-observations",
+    "A Sequence observation",
+    _training_with_a_bound(spaces.Sequence(spaces.Discrete(8)), (3, 4, 4)),
+    upstream="A crash in the VecEnv",
+    ours="Trains with `AdaptEnv(env, max_length=...)`",
+    symptom="error: ",
+    report="sb3#1688",
+)
+_space_scenario(
+    "graph-observations",
+    "A Graph observation",
+    _training_with_a_bound(
+        spaces.Graph(box(1), box(1)), spaces.GraphInstance(np.ones((2, 1)), np.ones((1, 1)), np.array([[0, 1]]))
+    ),
+    upstream="A crash in the VecEnv",
+    ours="Trains with `AdaptEnv(env, max_length=...)`",
+    symptom="error: ",
+    report="sb3#1280",
 )
 
 
