@@ -19,7 +19,7 @@ from sb3_shapefix.algorithms.settings import live_setting
 from sb3_shapefix.algorithms.storing import StoringMixin
 from sb3_shapefix.errors import CheckpointError, InputError, ShapefixError, ShapefixWarning, UnsupportedSpaceError
 from sb3_shapefix.replay.demonstrations import Episode, Player, add_steps
-from sb3_shapefix.replay.episodes import end_episodes, set_n_steps
+from sb3_shapefix.replay.episodes import set_n_steps
 from sb3_shapefix.replay.regroup import can_regroup, regroup
 from sb3_shapefix.replay.sampling import N_STEP_BUFFERS, NStepDictReplayBuffer
 from sb3_shapefix.replay.sparse import narrowed, store_sparsely
@@ -111,12 +111,8 @@ class ReplayMixin(StoringMixin, HindsightMixin, OffPolicyAlgorithm):
                     f"with n_envs={buffer.n_envs}."
                 )
             regroup(buffer, self.n_envs)
-        stack = self.env and unwrap_vec_wrapper(self.env, VecFrameStack)
-        if (
-            isinstance(stack, VecFrameStack)
-            and stack.stacked_obs.n_stack > 1
-            and is_vecenv_wrapped(stack, VecNormalize)
-        ):
+        stack: Any = self.env and unwrap_vec_wrapper(self.env, VecFrameStack)
+        if stack and stack.stacked_obs.n_stack > 1 and is_vecenv_wrapped(stack, VecNormalize):
             raise InputError(
                 "The env has VecFrameStack above VecNormalize, but a replay buffer stores what lies below "
                 "VecNormalize, which is then a single frame. Use VecNormalize(VecFrameStack(env, n_stack))."
@@ -173,8 +169,7 @@ class ReplayMixin(StoringMixin, HindsightMixin, OffPolicyAlgorithm):
         except ShapefixError:
             self.replay_buffer = previous
             raise
-        if truncate_last_traj:
-            end_episodes(buffer)
+        self._must_end_episodes = truncate_last_traj  # until a step is added, the buffer equals the file
         if buffer.n_envs != self.n_envs and can_regroup(buffer):
             regroup(buffer, self.n_envs)
 

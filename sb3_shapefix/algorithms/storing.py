@@ -33,9 +33,11 @@ class StoringMixin(BaseMixin, OffPolicyAlgorithm):
     _env_position: tuple[VecEnv | None, int, Observation | None, int] = (None, 0, None, 0)
     #: The n-step buffer that was last written to, and the row after that write
     _buffer_position: tuple[ReplayBuffer | None, int] = (None, 0)
+    #: Whether the next step starts new episodes in the buffer, as it does after loading one
+    _must_end_episodes = False
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_env_position", "_buffer_position"]
+        return [*super()._excluded_save_params(), "_env_position", "_buffer_position", "_must_end_episodes"]
 
     if not TYPE_CHECKING:  # the arguments differ between algorithms
 
@@ -78,9 +80,10 @@ class StoringMixin(BaseMixin, OffPolicyAlgorithm):
     ) -> None:
         env, reset_count, last_obs, _ = self._env_position
         same_obs, was_reset = self._last_obs is last_obs, _reset_count(env) != reset_count
-        if was_reset and not same_obs:  # whoever reset the env has also told the model
+        if self._must_end_episodes or (was_reset and not same_obs):
             end_episodes(replay_buffer)
-        # After any other reset, this step began or ended somewhere else than the model thinks.
+            self._must_end_episodes = False
+        # After a reset that the model was not told of, this step began or ended somewhere else than it thinks.
         lost = was_reset and same_obs
         if not lost or self._is_intact_ending(new_obs, dones):
             self._store_step(replay_buffer, buffer_action, new_obs, reward, dones, infos)

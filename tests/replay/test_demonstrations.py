@@ -128,6 +128,16 @@ def test_a_dict_of_arrays():
     assert model.replay_buffer.next_observations["arm/#1:onehot"][:2, 0].argmax(1).tolist() == [1, 49]
 
 
+def test_a_list_of_varying_length():
+    env = sf.AdaptEnv(Toy(spaces.Sequence(spaces.Discrete(20)), observe=lambda t: (1,) * (t % 3)), max_length=3)
+    model = small("DQN", env, n_steps=2, gamma=1)
+    model.add_demonstrations(Episode([(1, 2), (), (7,)], [0, 1], [1, 2], True))
+    batch = model.replay_buffer.sample(50)
+    assert set(batch.rewards.ravel().tolist()) == {2, 3}
+    for key, expected in model.encode_observation((7,)).items():
+        assert (batch.next_observations[key].numpy() == expected).all()
+
+
 def test_a_buffer_with_storage_of_its_own():
     class Listing(ReplayBuffer):
         steps = ()

@@ -103,6 +103,7 @@ def test_upstreams_unmarked_resets_are_found_on_loading():
 def test_an_open_episode_is_continued_only_on_request(truncate, expected):
     model = dqn(n_steps=9, gamma=1).learn(4)
     model.load_replay_buffer(saved_buffer(model), truncate)
+    assert not model.replay_buffer.timeouts.any()
     assert largest_return(model.learn(3, reset_num_timesteps=False)) == expected
 
 
