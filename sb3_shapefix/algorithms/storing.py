@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
@@ -13,6 +13,7 @@ from sb3_shapefix.algorithms.base import BaseMixin
 from sb3_shapefix.algorithms.normalized import with_floats
 from sb3_shapefix.overrides import uses_default_methods
 from sb3_shapefix.replay.episodes import cut_at_jumps, end_episodes
+from sb3_shapefix.replay.sampling import NStepDictReplayBuffer
 from sb3_shapefix.replay.storing import add, copied, with_terminal_observations
 from sb3_shapefix.replay.tables import by_key
 from sb3_shapefix.type_aliases import Info, Observation
@@ -116,10 +117,11 @@ class StoringMixin(BaseMixin, OffPolicyAlgorithm):
         if getattr(inherited, "__func__", None) is not _UPSTREAM_STORE:  # a user's class lies behind ours
             if normalizer is not None:  # upstream scales a terminal observation back inside a copy of this array
                 normalizer.old_obs = with_floats(normalizer.old_obs, normalizer)
-                buffer.next_observations = with_floats(buffer.next_observations, normalizer, buffer.size())
+                vars(buffer)["next_observations"] = with_floats(buffer.next_observations, normalizer, buffer.size())
             return inherited(buffer, action, new_obs, reward, dones, infos)
+        original = new_obs
         if normalizer is None:
-            self._last_original_obs, original = self._last_obs, new_obs
+            self._last_original_obs = self._last_obs
         elif uses_default_methods(normalizer, VecNormalize, "get_original_obs"):
             original, reward = copied(normalizer.old_obs), normalizer.get_original_reward()
         else:
@@ -137,7 +139,7 @@ class StoringMixin(BaseMixin, OffPolicyAlgorithm):
         """Keep n-step windows out of rows that the user has added, and from crossing a replaced observation."""
         last_buffer, last_pos = self._buffer_position
         n_added = (buffer.pos - last_pos) % buffer.buffer_size if last_buffer is buffer else buffer.buffer_size
-        if n_added != 1 or not same_obs:
+        if (n_added != 1 or not same_obs) and isinstance(buffer, NStepReplayBuffer | NStepDictReplayBuffer):
             cut_at_jumps(buffer, n_added + 1)
         self._buffer_position = buffer, buffer.pos
 

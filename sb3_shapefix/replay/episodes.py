@@ -36,8 +36,6 @@ def end_episodes(buffer: ReplayBuffer) -> None:
 
 def cut_at_jumps(buffer: ReplayBuffer, n_rows: int) -> None:
     """Among the newest ``n_rows``, end an episode wherever a step does not start from the outcome of the one before."""
-    if not isinstance(buffer, NStepReplayBuffer | NStepDictReplayBuffer):  # no other buffer's windows can cross one
-        return
     slots = newest_slots(buffer, min(n_rows, buffer.size()))[:-1].ravel()
     for key, table in by_key(buffer.observations).items():
         count = max(1, _ENTRIES_PER_SCAN // max(1, np.prod(table.shape[2:], dtype=int)))
@@ -62,5 +60,6 @@ def set_n_steps(buffer: ReplayBuffer, n_steps: int, gamma: float) -> bool:
     if not isinstance(buffer, N_STEP_BUFFERS):
         return n_steps == 1
     buffer.n_steps, buffer.gamma = n_steps, gamma
-    cut_at_jumps(buffer, buffer.size())  # upstream leaves its resets unmarked
+    if not isinstance(buffer, HerReplayBuffer):  # which finds upstream's unmarked resets itself
+        cut_at_jumps(buffer, buffer.size())
     return True

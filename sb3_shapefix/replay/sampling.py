@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_shapefix.overrides import uses_default_methods
 from sb3_shapefix.replay.n_step import NStepSettings, n_step_returns, windows
-from sb3_shapefix.replay.tables import gather
+from sb3_shapefix.replay.tables import by_key, gather
 from sb3_shapefix.type_aliases import Observation
 
 
@@ -83,13 +83,13 @@ def normalize(normalizer: VecNormalize, *batches: Observation) -> list[Observati
     """``normalize_obs`` for each of ``batches``, without its copies: what is not normalised is passed on."""
     if not uses_default_methods(normalizer, VecNormalize, "normalize_obs", "_normalize_obs"):
         return [normalizer.normalize_obs(batch) for batch in batches]
-    results = [batch.copy() if isinstance(batch, dict) else {None: batch} for batch in batches]
+    results: list[dict] = [by_key(batch).copy() for batch in batches]
     for key, (mean, std) in statistics(normalizer).items():
         for result in results:
             scaled = result[key] - mean
             scaled /= std
             result[key] = _clipped(scaled, normalizer.clip_obs)
-    return results if isinstance(batches[0], dict) else [result[None] for result in results]
+    return [result.get(None, result) for result in results]
 
 
 def _normalize_rewards(rewards: np.ndarray, normalizer: VecNormalize | None) -> np.ndarray:
@@ -111,7 +111,7 @@ def statistics(normalizer: VecNormalize) -> dict[Any, tuple[np.ndarray, np.ndarr
     if not normalizer.norm_obs:
         return {}
     moments = normalizer.obs_rms
-    by_key = (
+    per_key = (
         {key: moments[key] for key in normalizer.norm_obs_keys or ()} if isinstance(moments, dict) else {None: moments}
     )
-    return {key: (rms.mean, np.sqrt(rms.var + normalizer.epsilon)) for key, rms in by_key.items()}
+    return {key: (rms.mean, np.sqrt(rms.var + normalizer.epsilon)) for key, rms in per_key.items()}

@@ -29,15 +29,14 @@ def add(
     infos: Sequence[Info],
 ) -> None:
     """Do what ``buffer.add`` does. A buffer with its own ``add`` gets a ``next_obs`` that it may keep or change."""
-    is_dict = isinstance(obs, dict)
-    kind = DictReplayBuffer if is_dict else ReplayBuffer
+    kind = DictReplayBuffer if isinstance(obs, dict) else ReplayBuffer
     if type(buffer) not in STANDARD_BUFFERS or not uses_default_methods(buffer, kind, "add"):
         if not getattr(buffer, "handle_timeout_termination", True) and has_standard_tables(buffer):
             buffer.timeouts[buffer.pos] = 0  # upstream never writes here then, so an old cut would stay
         buffer.add(obs, copied(next_obs), action, reward, done, infos)  # type: ignore[arg-type]
         return
     row, after = buffer.pos, (buffer.pos + 1) % buffer.buffer_size
-    if is_dict:
+    if isinstance(obs, dict) or isinstance(next_obs, dict):
         for key, table in buffer.observations.items():  # type: ignore[attr-defined]
             _write(table, row, obs[key])
             _write(buffer.next_observations[key], row, next_obs[key])
