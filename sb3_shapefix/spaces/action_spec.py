@@ -86,10 +86,12 @@ class ActionSpec(NamedTuple):
     def decode(self, actions: np.ndarray) -> list[np.ndarray]:
         """From ``(n, width)`` to one array of ``(n, *shape)`` for each leaf."""
         parts, scaling, starts, counts, strides = self
-        continuous = actions if scaling is None else scaling.decode(actions)
-        if strides is not None:
-            actions = actions // strides % counts
-        discrete = actions[:, -len(starts) :].astype(np.int64) + starts if len(starts) else actions
+        continuous = indices = actions
+        if scaling is not None:
+            continuous, indices = scaling.decode(actions), actions[:, len(scaling.low) :]
+        elif strides is not None:
+            indices = actions // strides % counts
+        discrete = indices.astype(np.int64, copy=False) + starts if len(starts) else indices
         values = []
         for _, is_box, columns, dtype, shape in parts:
             value = (continuous if is_box else discrete)[:, columns].astype(dtype, copy=False)

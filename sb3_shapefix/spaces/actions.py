@@ -125,7 +125,7 @@ class ActionCodec:
         self.native: Any = native
         self.rescale = rescale
         self.identity = _upstream_takes(native, kind)
-        #: The space whose leaves ``spec`` describes. It is ``native``, but that each OneOf has become a Tuple.
+        #: The space whose leaves ``spec`` describes. It is ``native`` with a Tuple in place of each OneOf.
         self.expanded = one_of.expand(native)
         parts = list(walk_leaves(self.expanded))
         self.spec = None if self.identity else ActionSpec.of(parts, kind is ActionKind.ONE_CHOICE, rescale)

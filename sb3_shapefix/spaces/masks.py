@@ -1,7 +1,7 @@
 """Action masks in the flat form that a policy takes: one flag per choice, discrete leaf after discrete leaf."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -26,7 +26,7 @@ def _pieces(mask: object) -> list[np.ndarray]:
 
 def _flags(mask: object, name: str, choices: np.ndarray, count: int) -> np.ndarray:
     """:param choices: How many there are for each entry that the mask covers"""
-    pieces, size = _pieces(mask), int(choices.sum())
+    pieces, size = _pieces(mask), sum(choices.tolist())
     flags = np.concatenate(pieces, axis=None).astype(bool)
     if flags.size != count * size:
         raise InvalidValue(f"an action mask of {flags.size} flags, but {name} needs {count * size}. {_REMEDY}")
@@ -58,6 +58,20 @@ def _declared_order(space: spaces.Space, path: Path = ()) -> Iterator[Path]:
         yield from _declared_order(part, (*path, key))
 
 
+class _Node(NamedTuple):
+    """What reading a shaped mask needs to know about one part of the space."""
+
+    name: str
+    has_choices: bool
+    is_tuple: bool
+    keys: list[Hashable] | None  # None for a leaf
+
+    @classmethod
+    def of(cls, path: Path, space: spaces.Space) -> "_Node":
+        keys = [key for key, _ in children(space) or ()] if is_branch(space) else None
+        return cls(path_name("action_space", path), _has_choices(space), isinstance(space, spaces.Tuple), keys)
+
+
 class SortedMask(np.ndarray):
     """A flat mask that a MaskReader made, so its order is known. Stacking, indexing and pickling keep the class."""
 
@@ -72,6 +86,7 @@ class MaskReader:
         #: The number of choices for each entry of each discrete leaf, by path, in the order of the flat mask
         self.choices = {path: categories(part)[1] for path, part in walk_leaves(space) if _has_choices(part)}
         self.counts = np.concatenate([np.zeros(0, np.int64), *self.choices.values()])
+        self._nodes = {path: _Node.of(path, part) for path, part in walk(space)}
         self._space, self._size = space, int(self.counts.sum())
         self._unsorted = [path for path in _declared_order(space) if path in self.choices] != list(self.choices)
 
@@ -90,7 +105,7 @@ class MaskReader:
         nested = isinstance(mask, tuple | list) and len(mask) > 0 and not np.isscalar(mask[0])
         one_per_part = nested and (isinstance(mask, tuple) or count == 1 != len(mask))
         if isinstance(mask, Mapping) or (one_per_part and isinstance(self._space, spaces.Tuple)):
-            return np.hstack(list(self._read_parts(mask, self._space, (), count)))
+            return np.concatenate(list(self._read_parts(mask, (), count)), axis=1)
         flags = _flags(mask, "action_space", self.counts, count)
         if self._unsorted and not isinstance(mask[0] if isinstance(mask, list | tuple) else mask, SortedMask):
             raise InvalidValue(
@@ -99,21 +114,20 @@ class MaskReader:
             )
         return flags
 
-    def _read_parts(self, mask: Any, space: spaces.Space, path: Path, count: int) -> Iterator[np.ndarray]:
-        name, parts = path_name("action_space", path), children(space)
+    def _read_parts(self, mask: Any, path: Path, count: int) -> Iterator[np.ndarray]:
+        name, has_choices, is_tuple, keys = self._nodes[path]
         if mask is None:
-            if _has_choices(space):
+            if has_choices:
                 raise InvalidValue(f"an action mask with nothing for {name}. {_REMEDY}")
-        elif path in self.choices:
+        elif keys is None:
+            if not has_choices:
+                raise InvalidValue(f"an action mask with flags for {name}, which is continuous. Leave that part out.")
             yield _flags(mask, name, self.choices[path], count)
-        elif parts is None:
-            raise InvalidValue(f"an action mask with flags for {name}, which is continuous. Leave that part out.")
         else:
-            if isinstance(space, spaces.Tuple) and is_listed(mask):
+            if is_tuple and is_listed(mask):
                 # A Box is left out, or None holds its place.
-                masked = [key for key, part in parts if _has_choices(part)]
+                masked = [key for key in keys if self._nodes[(*path, key)].has_choices]
                 mask = dict(zip(masked, mask, strict=True) if len(mask) == len(masked) else enumerate(mask))
-            for key, part in parts:
-                yield from self._read_parts(
-                    mask.get(key) if isinstance(mask, Mapping) else None, part, (*path, key), count
-                )
+            parts = mask if isinstance(mask, Mapping) else {}
+            for key in keys:
+                yield from self._read_parts(parts.get(key), (*path, key), count)

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -38,7 +40,8 @@ def _too_long(path: Path, length: int, unit: str, max_length: int, bound: str) -
     )
 
 
-class LeafSpec(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class LeafSpec:
     """A Box keeps its values and dtype, a MultiBinary becomes floats, and a category becomes a one-hot vector."""
 
     path: Path
@@ -66,22 +69,27 @@ class LeafSpec(NamedTuple):
     def spaces(self) -> dict[str, Box]:
         return {self.key: self.encoded}
 
+    @cached_property
+    def _table(self) -> tuple[tuple[int, ...], int, Any, int]:
+        """What ``encode`` needs on every step: the encoded shape, the rank, and what is added to each value."""
+        shifts = None if self.starts is None or self.offsets is None else self.offsets - self.starts
+        return self.encoded.shape, len(self.native.shape), shifts, 0 if shifts is None else int(shifts[0])
+
     def encode(self, value: np.ndarray) -> np.ndarray:
-        _, _, native, encoded, starts, offsets = self
-        if starts is not None and not value.ndim:  # one Discrete, on every step of each env
-            hot = np.zeros(encoded.shape, np.float32)
-            hot[int(value) - starts.item()] = 1
+        shape, rank, shifts, first_shift = self._table
+        if shifts is not None and not value.ndim:
+            hot = np.zeros(shape, np.float32)
+            hot[int(value) + first_shift] = 1
             return hot
-        batch_shape = value.shape[: value.ndim - len(native.shape)]
-        if starts is None:
-            has_fractions = value.dtype.kind == "f" and encoded.dtype.kind != "f"  # as `predict` allows
-            return value.astype(value.dtype if has_fractions else encoded.dtype).reshape(batch_shape + encoded.shape)
-        hot = np.zeros(batch_shape + encoded.shape, np.float32)
-        columns = value.reshape(*batch_shape, len(starts)).astype(np.int64) + (offsets - starts)
+        batch_shape = value.shape[: value.ndim - rank]
+        if shifts is None:
+            has_fractions = value.dtype.kind == "f" and self.encoded.dtype.kind != "f"  # as `predict` allows
+            return (value if has_fractions else value.astype(self.encoded.dtype)).reshape(batch_shape + shape)
+        hot = np.zeros(batch_shape + shape, np.float32)
         if batch_shape:
-            np.put_along_axis(hot, columns, 1, axis=-1)
+            np.put_along_axis(hot, value.reshape(*batch_shape, len(shifts)).astype(np.int64) + shifts, 1, axis=-1)
         else:
-            hot[columns] = 1
+            hot[value.ravel().astype(np.int64) + shifts] = 1
         return hot
 
     def decode(self, array: np.ndarray) -> np.ndarray:

@@ -42,9 +42,10 @@ class SpecBuilder:
         if self._unbounded:
             names = " and ".join(path_name("observation_space", path) for path in self._unbounded)
             by_path = {key_of(path): 12 for path in self._unbounded}
+            other_form = "" if self._unbounded == [()] else f", or by path, AdaptEnv(env, max_length={by_path})"
             raise UnsupportedSpaceError(
                 f"{names} can hold any number of items, but a network needs a bound. Give the most that can occur: "
-                f"AdaptEnv(env, max_length=12), or by path, AdaptEnv(env, max_length={by_path})."
+                f"AdaptEnv(env, max_length=12){other_form}."
             )
 
     def _bound(self, path: Path, key: str, default: int | None) -> int:

@@ -49,18 +49,15 @@ def _exclude_from(normalizer: VecNormalize) -> None:
     earlier = normalizer.obs_rms
     assert isinstance(earlier, dict) and normalizer.norm_obs_keys is not None
     normalizer.norm_obs_keys = [key for key in normalizer.norm_obs_keys if key not in structure]
-    if any(isinstance(statistics, MaskRecorder) for statistics in earlier.values()):
+    mask_of = {key: around[-1] for key in normalizer.norm_obs_keys if (around := enclosing_masks(key, masks))}
+    if all(isinstance(earlier[key], ItemStatistics) for key in mask_of):
         return
-    recorders = {mask: MaskRecorder(shape=normalizer.obs_spaces[mask].shape or ()) for mask in masks}
-    updated: dict[str, RunningMeanStd] = dict(recorders)
-    for key in normalizer.norm_obs_keys:
-        updated[key] = earlier[key]
-        if (around := enclosing_masks(key, masks)) and earlier[key].mean.size:
-            updated[key] = items = ItemStatistics(earlier[key], recorders[around[-1]])
-            if around[-1] in earlier and earlier[around[-1]].mean.any():  # it ran before a model met it
-                items.remove_padding(earlier[around[-1]])
-    if list(updated) != list(earlier):  # else it may be shared with another VecNormalize
-        normalizer.obs_rms = updated
+    recorders = {mask: MaskRecorder(shape=normalizer.obs_spaces[mask].shape or ()) for mask in mask_of.values()}
+    normalizer.obs_rms = statistics = {**recorders, **{key: earlier[key] for key in normalizer.norm_obs_keys}}
+    for key, mask in mask_of.items():
+        statistics[key] = items = ItemStatistics(earlier[key], recorders[mask])
+        if mask in earlier and earlier[mask].mean.any():  # it has run before a model met it
+            items.remove_padding(earlier[mask])
 
 
 def _require_frames_last(stack: VecFrameStack) -> None:
