@@ -40,7 +40,7 @@ class BoxScaling(NamedTuple):
         return cls(centre, radius, low, high, whole > 0 if whole.any() else None, scaled > 0)
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
-        values = actions[:, : len(self.low)].astype(np.float64) * self.radius + self.centre
+        values = actions[:, : len(self.low)] * self.radius + self.centre
         if self.whole is not None:
             np.rint(values, out=values, where=self.whole)
         return np.minimum(np.maximum(values, self.low), self.high)

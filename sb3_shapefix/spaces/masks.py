@@ -13,7 +13,7 @@ from sb3_shapefix.spaces.values import InvalidValue, as_numbers, is_listed, shor
 _REMEDY = "Give one flag per choice, which is two for each bit of a MultiBinary."
 
 
-def _pieces(mask: object) -> list[np.ndarray]:
+def _pieces(mask: Any) -> list[np.ndarray]:
     """The arrays in ``mask``. There are several if its rows differ in length, as they can for a MultiDiscrete."""
     array = as_numbers(mask)
     if array is None and is_listed(mask):
