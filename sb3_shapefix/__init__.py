@@ -5,6 +5,7 @@ from sb3_shapefix.algorithms.maskable import MaskablePPO, MaskableRecurrentPPO
 from sb3_shapefix.algorithms.off_policy import DDPG, DQN, QRDQN, SAC, TD3, TQC, CrossQ
 from sb3_shapefix.algorithms.on_policy import A2C, PPO, TRPO, RecurrentPPO
 from sb3_shapefix.check import check_env
+from sb3_shapefix.deploy.agent import Agent
 from sb3_shapefix.envs.adapt import AdaptEnv
 from sb3_shapefix.envs.dummy import DummyVecEnv
 from sb3_shapefix.envs.make import as_vec_env, make_vec_env
@@ -41,6 +42,7 @@ __all__ = [
     "TQC",
     "TRPO",
     "AdaptEnv",
+    "Agent",
     "CheckpointError",
     "CrossQ",
     "DivergenceError",

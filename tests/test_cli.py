@@ -46,7 +46,8 @@ def test_check_a_registered_env(capsys):
     assert main(["check", "Blackjack-v1"]) == 0
     report = capsys.readouterr().out
     assert "'#0:onehot': Box(0.0, 1.0, (32,), float32)" in report
-    assert "PPO, RecurrentPPO, A2C, TRPO, MaskablePPO, DQN, QRDQN" in report and report.endswith("Faults\n  none\n")
+    assert "PPO, RecurrentPPO, A2C, TRPO, MaskablePPO, MaskableRecurrentPPO, DQN, QRDQN, ARS" in report
+    assert report.endswith("Faults\n  none\n")
     assert main(["check", "Nowhere-v0"]) == main(["check", "nowhere:Env"]) == 2
 
 
@@ -74,7 +75,7 @@ def test_check_lists_every_repair_and_fault(capsys):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (Toy(spaces.Text(3)), "FilterObservation"),
+        (Toy(spaces.Sequence(box(1))), "max_length"),
         (Toy(reward=lambda *_: np.nan), "reward of NaN"),
         (Toy(reward=lambda *_: 1 / 0), "ZeroDivisionError"),
     ],
@@ -117,3 +118,70 @@ def test_goals_without_a_reward_function_are_no_fault(capsys):
 def test_check_env_wants_a_single_env(env):
     with pytest.raises(sf.UnsupportedSpaceError, match="A single env is needed"):
         sf.check_env(env)
+
+
+MY_ENV = """
+import gymnasium as gym
+from my_parts import Toy
+
+instance = Toy()
+size = 3
+gym.register("Mine-v0", entry_point="my_env:Toy")
+
+def nothing():
+    pass
+
+def broken():
+    raise KeyError("no such\\nlevel")
+"""
+
+
+@pytest.fixture
+def my_env(tmp_path, monkeypatch):
+    (tmp_path / "envs").mkdir()
+    (tmp_path / "envs/my_env.py").write_text(MY_ENV)
+    (tmp_path / "envs/my_parts.py").write_text("from helpers import Toy")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    yield "./envs/my_env.py"
+    gym.registry.pop("Mine-v0", None)
+    for name in ("my_env", "my_parts"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize("name", ["Toy", "instance", "Mine-v0"])
+def test_check_an_env_in_a_file(name, my_env, capsys):
+    assert main(["check", f"{my_env}:{name}"]) == 0
+    assert capsys.readouterr().out.endswith("Faults\n  none\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("{}:Toi", "has no 'Toi', and registers no such id. Did you mean Toy?"),
+        ("{}:nothing", "nothing() returned None, which is not an env"),
+        ("{}:size", "size is 3, which is not an env"),
+        ("{}:broken", "KeyError: 'no such"),
+        ("{}", "as in ./envs/my_env.py:MyEnv"),
+        ("lost.py:Toy", "FileNotFoundError"),
+        ("helpers:Toi", "Did you mean Toy?"),
+    ],
+)
+def test_an_env_that_cannot_be_made_gets_one_line(name, cause, my_env, capsys):
+    assert main(["check", name.format(my_env)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+def test_a_failed_export_gets_one_line(tmp_path, capsys):
+    sf.PPO("MlpPolicy", Toy()).save(tmp_path / "model")
+    assert main(["export", str(tmp_path / "lost"), "policy.onnx"]) == 2
+    assert main(["export", str(tmp_path / "model"), "policy.txt"]) == 1
+    missing, suffix = capsys.readouterr().err.splitlines()
+    assert "FileNotFoundError" in missing and "Use .onnx or .pt2" in suffix
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"sb3-shapefix {sf.__version__}\n"
