@@ -129,7 +129,7 @@ class GymnasiumApi(gym.Wrapper):
         result: tuple = self.env.step(action)
         if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
             result = self._five_values(result)
-        if self._plain_scalars and (type(result[1]) is not float or result[2] is not False or result[3] is not False):
+        if (type(result[1]) is not float or result[2] is not False or result[3] is not False) and self._plain_scalars:
             observation, reward, terminated, truncated, info = result
             return observation, read_reward(reward), *self._two_flags(terminated, truncated), info
         return result

@@ -72,14 +72,15 @@ class CheckedEnv(GymnasiumApi):
             for wrapper, inner, translator in translators:
                 wrapper.env = inner if wrapper.env is translator else wrapper.env
 
-    def step(self, action: object) -> StepResult:
+    def step(self, action: object, read: bool = True) -> StepResult:
+        """:param read: If False, the caller sees to the observation, with :meth:`read_step_observation`"""
         # Written out flat, as each call of a helper would be a tenth of the whole cost.
         own = self.__dict__
         number = own["_steps"] = own["_steps"] + 1
         for wrapper, inner, translator in (translators := own["_translators"]):
             wrapper.env = translator if wrapper.env is inner else wrapper.env
         try:
-            result: tuple = self.env.step(action)
+            result: tuple = own["env"].step(action)
             if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
                 result = self._five_values(result)
             observation, reward, terminated, truncated, info = result
@@ -89,9 +90,9 @@ class CheckedEnv(GymnasiumApi):
                 terminated, truncated = self._two_flags(terminated, truncated)
             if number == 1:
                 own["_translators"] = [entry for entry in translators if entry[2].needed]
-            return self._read_observation(observation), reward, terminated, truncated, info
+            return own["_read_observation"](observation) if read else observation, reward, terminated, truncated, info
         except InvalidValue as invalid:
-            raise self.contract_error("step()", f"{invalid} This was step {number} of the episode.") from None
+            raise self._step_error(invalid) from None
         except ValueError as error:
             if str(error) != _UNPACKING_FOUR or not isinstance(self.env, gym.Wrapper):
                 raise
@@ -100,6 +101,15 @@ class CheckedEnv(GymnasiumApi):
         finally:
             for wrapper, inner, translator in translators:
                 wrapper.env = inner if wrapper.env is translator else wrapper.env
+
+    def read_step_observation(self, observation: object) -> Any:
+        try:
+            return self._read_observation(observation)
+        except InvalidValue as invalid:
+            raise self._step_error(invalid) from None
+
+    def _step_error(self, invalid: InvalidValue) -> EnvContractError:
+        return self.contract_error("step()", f"{invalid} This was step {self._steps} of the episode.")
 
     def read_action_mask(self, source: object) -> np.ndarray:
         """Check the env's mask and make it flat. ``source`` is its ``action_masks``: a method, or the mask itself."""

@@ -10,8 +10,16 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3_shapefix.envs.adapt import CheckedVecEnv, VecEnvMember, require_alike, single_env
+from sb3_shapefix.spaces.values import all_within
+from sb3_shapefix.type_aliases import Info
 
 _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
+
+
+def _copy_info(info: Info) -> Info:
+    if type(info) is not dict:
+        return deepcopy(info)
+    return {key: value if type(value) in _IMMUTABLE else deepcopy(value) for key, value in info.items()}
 
 
 class DummyVecEnv(CheckedVecEnv, vec_env.DummyVecEnv):
@@ -25,10 +33,11 @@ class DummyVecEnv(CheckedVecEnv, vec_env.DummyVecEnv):
         envs = [single_env(make()) for make in env_fns]
         super().__init__([partial(VecEnvMember, env) for env in envs])
         require_alike([(env.observation_space, env.action_space) for env in self.envs])
+        self._is_box = isinstance(self.observation_space, gym.spaces.Box)
         # `envs` holds what the caller made, as it does upstream.
         self._adapted, self._adapted_from, self.envs = self.envs, list(envs), envs
 
-    def _adapted_envs(self) -> list[gym.Env]:
+    def _adapted_envs(self) -> list:
         if self._adapted_from != self.envs:  # the caller has replaced one
             self._adapted, self._adapted_from = [VecEnvMember(env) for env in self.envs], list(self.envs)
         return self._adapted
@@ -42,28 +51,36 @@ class DummyVecEnv(CheckedVecEnv, vec_env.DummyVecEnv):
             self.envs = envs
 
     def step_wait(self) -> VecEnvStepReturn:
-        actions, rewards, dones, kept_infos = self.actions, self.buf_rews, self.buf_dones, self.buf_infos
-        batch = self.buf_obs.get(None)  # type: ignore[call-overload]
-        save_observation = self._save_obs if batch is None else batch.__setitem__
+        envs, actions, rewards, dones = self._adapted_envs(), self.actions, self.buf_rews, self.buf_dones
+        # A Box's observations are checked all at once, in the batch. Others are read one by one.
+        batch = self.buf_obs[None] if self._is_box else None  # type: ignore[index]
+        shape, dtype = (None, None) if batch is None else (batch.shape[1:], batch.dtype)
         infos = []
-        for index, env in enumerate(self._adapted_envs()):
-            observation, rewards[index], terminated, truncated, info = env.step(actions[index])
-            plain = type(info) is dict
-            if not plain:
-                info = deepcopy(info)
-            elif info:
-                info = {key: value if type(value) in _IMMUTABLE else deepcopy(value) for key, value in info.items()}
-            else:
-                info = {}
+        for index, env in enumerate(envs):
+            observation, rewards[index], terminated, truncated, live_info = env.step(actions[index], batch is None)
+            info = {} if type(live_info) is dict and not live_info else _copy_info(live_info)
             info["TimeLimit.truncated"] = truncated and not terminated
             dones[index] = done = terminated or truncated
+            if batch is not None and (
+                done
+                or type(observation) is not np.ndarray
+                or observation.dtype is not dtype
+                or observation.shape != shape
+            ):
+                observation = env.read_step_observation(observation)
             if done:
                 info["terminal_observation"] = observation
                 observation, self.reset_infos[index] = env.reset()
-            save_observation(index, observation)
+            if batch is None:
+                self._save_obs(index, observation)
+            else:
+                batch[index] = observation
             # A second copy, so that `buf_infos` keeps its values when a wrapper above edits the infos.
-            kept_infos[index] = info
-            infos.append(info.copy() if plain else copy(info))
+            self.buf_infos[index] = info
+            infos.append(info.copy() if type(info) is dict else copy(info))
+        if batch is not None and batch.dtype.kind == "f" and not all_within(batch):
+            for env, row in zip(envs, batch, strict=True):
+                env.read_step_observation(row)
         return self._obs_from_buf(), rewards.copy(), dones.copy(), infos
 
     def _obs_from_buf(self) -> VecEnvObs:

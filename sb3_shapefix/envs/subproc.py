@@ -186,9 +186,18 @@ class SubprocVecEnv(CheckedVecEnv, vec_env.SubprocVecEnv):
         super().step_async(actions)
 
     def step_wait(self) -> VecEnvStepReturn:
+        replies = [pipe.recv() for pipe in self.remotes]
+        self.waiting = False
+        observations, rewards, dones, self.buf_infos, self.reset_infos = map(list, zip(*replies, strict=True))
+        # All has been checked, so np.array will do. It is several times quicker than upstream's np.stack.
+        if isinstance(self.observation_space, gym.spaces.Dict):
+            batch: VecEnvObs = {
+                key: np.array([row[key] for row in observations]) for key in self.observation_space.spaces
+            }
+        else:
+            batch = np.array(observations)
         # As in DummyVecEnv, `buf_infos` keeps its values when a wrapper above edits the infos.
-        observations, rewards, dones, self.buf_infos = super().step_wait()
-        return observations, rewards, dones, [*map(copy, self.buf_infos)]
+        return batch, np.array(rewards), np.array(dones), [*map(copy, self.buf_infos)]
 
     def close(self) -> None:
         """End all workers, whatever state they are in. Then raise the first exception from an env's ``close``."""

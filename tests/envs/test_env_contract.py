@@ -195,3 +195,14 @@ def test_a_reset_without_a_signature():
     env = Toy()
     env.reset = Builtin(env.reset)
     assert small("DQN", env).learn(8).replay_buffer.dones.sum() == 1
+
+
+@pytest.mark.parametrize("position", [0, 1, 2])
+def test_a_fault_in_a_well_shaped_array_names_its_env_and_step(position):
+    class Sound(Toy):
+        pass
+
+    makers = [Sound] * 3
+    makers[position] = partial(Faulty, 0, np.float32([0, 0, np.nan]))
+    with pytest.raises(sf.EnvContractError, match=r"Faulty\.step\(\) returned .* NaN at index \[2\].* step 3 of"):
+        small("PPO", sf.DummyVecEnv(makers)).learn(16)

@@ -10,6 +10,7 @@ import pytest
 from gymnasium import spaces
 from helpers import small, weights
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_shapefix as sf
 from sb3_shapefix.envs.make import as_vec_env
@@ -243,3 +244,38 @@ def test_an_env_that_breaks_its_declared_mode_is_named():
         small("PPO", ignores_the_mask).learn(96)
     with pytest.raises(sf.EnvContractError, match=r"gave no info\['final_obs'\]"):
         small("PPO", with_attributes("NextStep", metadata={"autoreset_mode": "SameStep"})).learn(96)
+
+
+@pytest.mark.parametrize("kind", ["sync", "batched"])
+def test_a_vector_env_is_taken_wherever_an_env_is(kind, tmp_path):
+    make = partial(make_vector, kind, MODES[0])
+    callback = sf.EvalCallback(make(), eval_freq=8, n_eval_episodes=3, verbose=0)
+    small("PPO", make()).learn(24, callback).save(tmp_path / "model")
+    assert np.isfinite(callback.last_mean_reward)
+    model = sf.PPO.load(tmp_path / "model", make())
+    model.set_env(make())
+    lengths = sf.evaluate_policy(model.learn(24), make(), 6, return_episode_rewards=True)[1]
+    assert len(lengths) == 6 and set(lengths) <= set(range(2, LIMIT + 1))
+    normalized = small("PPO", VecNormalize(as_vec_env(make()))).learn(24).get_vec_normalize_env()
+    assert normalized.obs_rms.count == pytest.approx(3 + 24, abs=0.01)
+
+
+@needs_modes
+def test_seeds_options_and_frames():
+    venv = as_vec_env(gym.make_vec("CartPole-v1", 2))
+    venv.set_options({"low": 0.01, "high": 0.01})
+    assert (venv.reset() == np.float32(0.01)).all()
+    assert len({(venv.seed(seed), venv.reset())[1][1, 0] for seed in (1, 1, 2)}) == 2
+    venv.set_options([{"low": 0}, {}])
+    with pytest.raises(sf.InputError, match="takes one dict"):
+        venv.reset()
+    with pytest.raises(sf.InputError, match="share their attributes"):
+        venv.set_attr("gravity", 1, indices=0)
+
+    class Drawn(Walk):
+        render_mode = "rgb_array"
+
+        def render(self):
+            return np.zeros((4, 5, 3), np.uint8)
+
+    assert as_vec_env(make_vector("sync", "NextStep", Drawn, 4)).render().shape == (8, 10, 3)
