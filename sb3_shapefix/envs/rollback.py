@@ -8,7 +8,7 @@ episodes go on get their rows of its state arrays back. Whether that undoes the 
 import contextlib
 import itertools
 import random
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from numbers import Number
 from typing import Any
@@ -26,6 +26,7 @@ from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.tree import Path
 
 _MAX_TRIAL_STEPS = 1000
+_TRIAL_EPISODES = 3
 _AXIS_TRIAL_STEPS = 8
 _MAX_AXIS_CHOICES = 64
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -63,17 +64,18 @@ def _state(value: object, count: int, path: Path = (), above: tuple[int, ...] = 
 
 
 @contextlib.contextmanager
-def _undoing_draws(env: VectorEnv | None = None, paths: tuple[Path, ...] = ()) -> Iterator[None]:
-    """Put the global random generators back as they were, and those of ``env`` that ``paths`` lead to."""
-    own = [deepcopy(_follow(env, path)) for path in paths]
+def _restoring(env: VectorEnv | None = None, paths: Sequence[Path] = ()) -> Iterator[None]:
+    """Afterwards, put back the global random generators, and the values in ``env`` that ``paths`` lead to."""
+    saved = [deepcopy(_follow(env, path)) for path in paths]
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        for path, generator in zip(paths, own, strict=True):
-            _parts(_follow(env, path[:-1]))[path[-1]] = generator
+    for path, value in zip(paths, saved, strict=True):
+        if isinstance(holder := _parts(_follow(env, path[:-1])), dict | list):
+            holder[path[-1]] = value
 
 
 class Rollback:
@@ -88,9 +90,11 @@ class Rollback:
         self._count, self._space = env.num_envs, env.single_observation_space
         self._random, self._masks = RandomActions(env.single_action_space), MaskReader(env.single_action_space)
         self._masked = False
-        self._axes: dict[Path, int] = {}
+        self._axes: dict[Path, int] = {}  # for each state array, the axis that counts the envs
+        self._generators: list[Path] = []
+        self._numbers: dict[Path, Number] = {}
         try:
-            with _undoing_draws():
+            with _restoring():
                 reason = self._find_state(env) if self._count > 1 else None
         except Exception as error:
             reason = f"trying that on a copy raised {type(error).__name__}: {error}"
@@ -138,7 +142,7 @@ class Rollback:
         self._masked = bool(self._masks.choices) and attribute_owner(start, "action_masks") is not None
         start.step(self._allowed_actions(start))
         state = dict(_state(start, self._count))
-        self._generators = tuple(path for path, value in state.items() if isinstance(value, _GENERATORS))
+        self._generators = [path for path, value in state.items() if isinstance(value, _GENERATORS)]
         self._numbers = {path: value for path, value in state.items() if isinstance(value, Number)}
         choices = {path: axes for path, value in state.items() if (axes := _env_axes(value, self._count))}
         ambiguous = any(len(axes) > 1 for axes in choices.values())
@@ -151,7 +155,7 @@ class Rollback:
     def _rows_are_envs(self, start: VectorEnv) -> bool:
         """Whether the first env goes on as before when all the others are replaced."""
         plain, trial, first = deepcopy(start), deepcopy(start), np.arange(self._count) == 0
-        with _undoing_draws(trial, self._generators):
+        with _restoring(trial, self._generators):
             self._undo(trial, first, lambda: trial.reset(seed=1))
         for _ in range(_AXIS_TRIAL_STEPS):
             ended = self._step_both(plain, trial, first)
@@ -162,22 +166,24 @@ class Rollback:
     def _undoes_steps(self, start: VectorEnv) -> bool:
         """Whether an extra step before each real one, undone for all envs, changes nothing for a few episodes."""
         plain, trial, everyone = deepcopy(start), deepcopy(start), np.ones(self._count, bool)
-        episodes = 0
+        episodes, resetting = 0, False
         for _ in range(_MAX_TRIAL_STEPS):
-            with _undoing_draws(trial, self._generators):
+            # Training never repeats a reset, so a number that only resets change, such as the next level, may stay.
+            with _restoring(trial, [*self._generators, *(self._numbers if resetting else ())]):
                 self._undo(trial, everyone, lambda: trial.step(self._allowed_actions(trial)))
             if (ended := self._step_both(plain, trial, everyone)) is None:
                 return False
-            episodes += ended.sum()
+            episodes, resetting = episodes + ended.sum(), ended.any()
             # A counter that all envs share may come to matter much later.
-            if episodes >= 3 * self._count and all(_follow(plain, path) is n for path, n in self._numbers.items()):
+            counting = any(_follow(plain, path) != number for path, number in self._numbers.items())
+            if episodes >= _TRIAL_EPISODES * self._count and not counting:
                 break
         return True
 
     def _step_both(self, plain: VectorEnv, trial: VectorEnv, rows: np.ndarray) -> np.ndarray | None:
         """Return which envs ended in either copy, or None if the copies differ in ``rows``."""
         actions = self._allowed_actions(plain)
-        with _undoing_draws():
+        with _restoring():
             expected, *expected_scalars, _ = plain.step(deepcopy(actions))
         expected = copy_batch(self._space, expected)
         observations, *scalars, _ = trial.step(actions)

@@ -82,7 +82,7 @@ def diverging_loss(library: Library) -> str:
 
 
 class _ResetWithoutInfo(Toy):
-    def reset(self, **kwargs: Any) -> object:
+    def reset(self, **kwargs: Any) -> Any:
         return super().reset(**kwargs)[0]
 
 

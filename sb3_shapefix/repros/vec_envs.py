@@ -69,7 +69,7 @@ def subproc_end_flags(library: Library) -> str:
     report="sb3#1745",
 )
 def gymnasium_vector_env(library: Library) -> str:
-    env = gym.vector.SyncVectorEnv([lambda: Toy(box(1, high=9), length=3, observe=lambda step: np.float32([step]))] * 2)
+    env = gym.vector.SyncVectorEnv([lambda: Toy(box(1, high=9), length=3, observe=lambda step: np.full(1, step))] * 2)
     buffer = small(library, "DQN", env).learn(16).replay_buffer
     steps = buffer.next_observations[:6, 0, 0]
     return judge(steps.tolist() == [1, 2, 3] * 2, f"the stored steps lead to {steps}")

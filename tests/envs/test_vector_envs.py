@@ -200,6 +200,33 @@ def test_a_monitor_in_the_envs_has_the_last_word():
     assert [episode["r"] for episode in small("PPO", vector_env).learn(16).ep_info_buffer] == [0] * 3
 
 
+@needs_modes
+def test_a_counter_of_levels_that_all_envs_share():
+    class Levels(Walks):
+        level = 0
+
+        def restart(self, which):
+            for index in np.flatnonzero(which):
+                self.state[:, index], self.level = (self.level / 1000, 0), self.level + 1
+
+    buffer = small("DQN", Levels(3, "NextStep"), learning_starts=99).learn(60).replay_buffer
+    starts = [round(1000 * position) for position, step in buffer.observations[:20].reshape(-1, 2) if step == 0]
+    assert starts == list(range(len(starts))) and len(starts) >= 15
+
+
+def hidden_flags():
+    class Remembering(Walks):
+        waiting = frozenset()
+
+        def step(self, actions):
+            self.ended[:] = [index in self.waiting for index in range(3)]
+            result = super().step(actions)
+            self.waiting = frozenset(np.flatnonzero(self.ended))
+            return result
+
+    return Remembering(3, "NextStep")
+
+
 def hidden_clock():
     class Clocked(Walks):
         clock = 0
@@ -222,6 +249,7 @@ def with_attributes(mode, **attributes):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (hidden_flags, "some of its state is not in arrays"),
         (hidden_clock, "some of its state is not in arrays"),
         (lambda: with_attributes("NextStep", lock=threading.Lock()), "trying that on a copy raised TypeError"),
         (lambda: with_attributes("SameStep", metadata={}), "does not say when it resets"),
