@@ -49,7 +49,7 @@ class AdaptEnv(CheckedEnv):
     tools that build their own VecEnv.
 
     :param env: Any env
-    :param max_length: The most items in a Sequence, and the most nodes and edges in a Graph. A dict gives one by path.
+    :param max_length: The most items in a Sequence or nodes in a Graph, or a dict of such bounds by path
     """
 
     def __init__(self, env: gym.Env, max_length: MaxLength = None) -> None:

@@ -1,10 +1,10 @@
 """The two layers above a VecEnv: one checks and encodes what comes up, one decodes the actions that go down."""
 
 import itertools
-from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import vec_env
@@ -12,8 +12,9 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3_shapefix.envs.adapt import CheckedVecEnv, MaxLength
-from sb3_shapefix.envs.api import layers
+from sb3_shapefix.envs.api import find_attribute, layers
 from sb3_shapefix.envs.batches import batch_actions
+from sb3_shapefix.envs.remote import runner
 from sb3_shapefix.envs.vector import is_vector_env
 from sb3_shapefix.errors import EnvContractError, UnsupportedSpaceError
 from sb3_shapefix.spaces.actions import ActionCodec
@@ -35,6 +36,11 @@ def first_env_attr(venv: VecEnv, name: str) -> object:
         return None
 
 
+def _has_mask_array(env: gym.Env) -> bool:
+    source = find_attribute(env, "action_masks")
+    return source is not None and not callable(source)
+
+
 class AdaptVecEnv(VecEnvWrapper):
     """What AdaptEnv does, as far as it can be done from above a VecEnv that is not ours."""
 
@@ -51,10 +57,6 @@ class AdaptVecEnv(VecEnvWrapper):
         # SuperSuit's VecEnv hands its actions to a Gymnasium vector env as they are.
         self._batch_actions = is_vector_env([*layers(venv)][-1])
         self._steps = 0
-
-    @cached_property
-    def _mask_reader(self) -> MaskReader:
-        return MaskReader(self.action_space)
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list:
         # The constructor of each wrapper asks for this, and a batched VecEnv may not answer.
@@ -107,21 +109,25 @@ class AdaptVecEnv(VecEnvWrapper):
                 raise InvalidValue(f"in info['terminal_observation'] {invalid}") from None
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
-        call = partial(self.venv.env_method, method_name, *args, indices=indices, **kwargs)
         if method_name != "action_masks":
-            return call()
+            return self.venv.env_method(method_name, *args, indices=indices, **kwargs)
+        if self._mask_is_array:
+            masks = self.venv.get_attr(method_name, indices)
+        else:
+            masks = self.venv.env_method(method_name, *args, indices=indices, **kwargs)
         try:
-            return [self._mask_reader.read(mask)[0] for mask in self._masks(call, indices)]
+            return [self._mask_reader.read(mask)[0] for mask in masks]
         except InvalidValue as invalid:
             raise EnvContractError(f"action_masks() returned {invalid}") from None
 
-    def _masks(self, call: Callable[[], list], indices: VecEnvIndices) -> list:
-        try:
-            return call()
-        except TypeError as error:
-            if "object is not callable" not in str(error):
-                raise
-            return self.venv.get_attr("action_masks", indices)  # it is the mask itself
+    @cached_property
+    def _mask_reader(self) -> MaskReader:
+        return MaskReader(self.action_space)
+
+    @cached_property
+    def _mask_is_array(self) -> bool:
+        """This is asked beside the env, as a worker of upstream's would die of calling an array."""
+        return runner(self.venv)(_has_mask_array)
 
 
 def checked(venv: VecEnv) -> VecEnv:

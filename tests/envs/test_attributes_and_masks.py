@@ -53,7 +53,9 @@ class Alternating(toys.Toy):
         return super().step(action)
 
 
-@pytest.mark.parametrize("vectorise", [*VECTORISERS.values(), vec_env.DummyVecEnv], ids=[*VECTORISERS, "upstream"])
+@pytest.mark.parametrize(
+    "vectorise", [*VECTORISERS.values(), vec_env.DummyVecEnv, partial(vec_env.SubprocVecEnv, start_method="fork")]
+)
 def test_action_masks_as_an_array(vectorise):
     venv = vectorise([lambda: Monitor(Alternating())] * 2)
     small("MaskablePPO", venv).learn(16)

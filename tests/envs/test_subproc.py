@@ -12,7 +12,7 @@ from gymnasium import spaces
 from helpers import Toy, small
 
 import sb3_shapefix as sf
-from sb3_shapefix.envs import subproc
+from sb3_shapefix.envs import worker_pipe
 from sb3_shapefix.repros.toys import box
 
 forked = partial(sf.SubprocVecEnv, start_method="fork")
@@ -90,8 +90,29 @@ def test_it_can_be_used_again_after_ctrl_c(interruptible):
     assert [process.exitcode for process in venv.processes] == [0, 0]
 
 
+@pytest.mark.parametrize("method", ["_send", "_recv"])
+def test_ctrl_c_in_the_middle_of_a_message(interruptible, monkeypatch, method):
+    venv = forked([Toy, partial(Toy, length=7)])
+    venv.reset()
+    connection = venv.remotes[0]._connection
+    transfer = getattr(connection, method)
+
+    def interrupted(*args):
+        monkeypatch.undo()
+        result = transfer(*args)
+        signal.raise_signal(signal.SIGINT)
+        return result
+
+    monkeypatch.setattr(connection, method, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        venv.step([0, 0])
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert (venv.get_attr("t"), venv.get_attr("length")) == ([1, 1], [5, 7])
+    venv.close()
+
+
 def test_close_ends_a_worker_that_is_stuck(interruptible, monkeypatch):
-    monkeypatch.setattr(subproc, "_BUSY_SECONDS", 0)
+    monkeypatch.setattr(worker_pipe, "_BUSY_SECONDS", 0)
     venv = forked([Interrupting])
     with pytest.raises(KeyboardInterrupt):
         venv.env_method("interrupt", 3600)
