@@ -75,7 +75,7 @@ def _restoring(env: VectorEnv | None = None, paths: Sequence[Path] = ()) -> Iter
         np.random.set_state(numpy_state)
     for path, value in zip(paths, saved, strict=True):
         if isinstance(holder := _parts(_follow(env, path[:-1])), dict | list):
-            holder[path[-1]] = value
+            holder[path[-1]] = value  # type: ignore[call-overload]
 
 
 class Rollback:
@@ -173,7 +173,7 @@ class Rollback:
                 self._undo(trial, everyone, lambda: trial.step(self._allowed_actions(trial)))
             if (ended := self._step_both(plain, trial, everyone)) is None:
                 return False
-            episodes, resetting = episodes + ended.sum(), ended.any()
+            episodes, resetting = episodes + ended.sum(), bool(ended.any())
             # A counter that all envs share may come to matter much later.
             counting = any(_follow(plain, path) != number for path, number in self._numbers.items())
             if episodes >= _TRIAL_EPISODES * self._count and not counting:
