@@ -11,14 +11,16 @@ from sb3_contrib.common.vec_env import AsyncEval
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 
 from sb3_shapefix.algorithms.base import BaseMixin, Prediction
 from sb3_shapefix.algorithms.predict import PredictOutput
-from sb3_shapefix.errors import DivergenceError
+from sb3_shapefix.errors import DivergenceError, UnsupportedSpaceError
 from sb3_shapefix.kernel.finite import NonFinite, finite
 from sb3_shapefix.kernel.translate import KernelCache, Translator
 from sb3_shapefix.overrides import is_library_function
 from sb3_shapefix.spaces.actions import ActionCodec, ActionKind
+from sb3_shapefix.spaces.padded_keys import structure_keys
 from sb3_shapefix.spaces.tree import leaves
 from sb3_shapefix.training.backend import Backend
 from sb3_shapefix.training.divergence import diverged
@@ -109,6 +111,11 @@ class SearchMixin(contrib.ARS):
         normalizer = self._vec_normalize_env
         if async_eval is None or normalizer is None or not isinstance(getattr(normalizer, "obs_rms", None), dict):
             returns = super().evaluate_candidates(candidate_weights, callback, async_eval)
+        elif structure_keys(self.observation_space):
+            raise UnsupportedSpaceError(
+                "AsyncEval's workers would normalise the padding of observations that vary in size. Leave out "
+                "async_eval, or VecNormalize."
+            )
         else:
             self._vec_normalize_env = None  # upstream cannot merge the statistics of a Dict
             try:
@@ -122,6 +129,10 @@ class SearchMixin(contrib.ARS):
                 "it in the env's rewards: sb3_shapefix.make_vec_env names the step."
             )
         return returns
+
+    def get_vec_normalize_env(self) -> VecNormalize | None:
+        """Callbacks need it while :meth:`evaluate_candidates` hides it from upstream."""
+        return None if self.env is None else unwrap_vec_normalize(self.env)
 
     def _merge_statistics(self, statistics: dict[str, RunningMeanStd], async_eval: AsyncEval) -> None:
         """As upstream merges those of a Box. Each worker began with the last merged count, which is taken off."""

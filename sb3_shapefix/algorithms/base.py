@@ -39,9 +39,8 @@ def _eval_envs(callback: object) -> Iterator[VecEnv]:
     if isinstance(callback, BaseCallback):
         if isinstance(env := getattr(callback, "eval_env", None), VecEnv):
             yield env
-        for child in (
-            callback.callbacks if isinstance(callback, CallbackList) else [getattr(callback, "callback", None)]
-        ):
+        children = callback.callbacks if isinstance(callback, CallbackList) else [getattr(callback, "callback", None)]
+        for child in children:
             yield from _eval_envs(child)
 
 

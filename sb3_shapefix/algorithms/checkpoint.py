@@ -83,6 +83,9 @@ def _without_numpy(value: object, arrays: bool = False) -> object:
 
 
 class CheckpointMixin(AdoptionMixin):
+    """Saves from a copy of the model, and holds a checkpoint against the env and the weights that it meets."""
+
+    #: Whether ``load`` is still at work, which has settled what the weights mean
     _loading = False
 
     def _saved_attributes(self) -> dict[str, object]:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch as th
+from stable_baselines3 import DQN, SAC
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_shapefix.errors import InputError
@@ -43,11 +45,11 @@ def live_setting(name: str, apply: Callable[[Any, str, Any], None]) -> property:
     return property(get, assign)
 
 
-def _renew_learning_rate(model: Any, name: str, value: object) -> None:
+def _renew_learning_rate(model: BaseAlgorithm, name: str, value: object) -> None:
     model._setup_lr_schedule()
 
 
-def _tell_buffers(model: Any, name: str, value: float) -> None:
+def _tell_buffers(model: BaseAlgorithm, name: str, value: float) -> None:
     for kind in "rollout_buffer", "replay_buffer":
         if hasattr(buffer := getattr(model, kind, None), name):
             setattr(buffer, name, value)
@@ -55,12 +57,12 @@ def _tell_buffers(model: Any, name: str, value: float) -> None:
             arguments[name] = value
 
 
-def _renew_exploration(model: Any, name: str, value: float) -> None:
+def _renew_exploration(model: DQN, name: str, value: float) -> None:
     ends = model.exploration_initial_eps, model.exploration_final_eps
     model.exploration_schedule = LinearSchedule(*ends, model.exploration_fraction)
 
 
-def _fix_entropy_coefficient(model: Any, name: str, value: float | str) -> None:
+def _fix_entropy_coefficient(model: SAC, name: str, value: float | str) -> None:
     """SAC and its kin keep the coefficient in a tensor, or learn it. The on-policy algorithms read the attribute."""
     if not hasattr(model, "ent_coef_optimizer"):
         return
@@ -72,6 +74,8 @@ def _fix_entropy_coefficient(model: Any, name: str, value: float | str) -> None:
 
 
 class SettingsMixin:
+    """The settings that upstream copies into a schedule, a buffer or a tensor."""
+
     if not TYPE_CHECKING:  # each algorithm has its own of these, with its own types
         learning_rate = live_setting("learning_rate", _renew_learning_rate)
         gamma = live_setting("gamma", _tell_buffers)

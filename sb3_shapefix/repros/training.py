@@ -18,7 +18,7 @@ from sb3_shapefix.repros.toys import Toy, box, pixels, small
 @scenario(
     "lstm-multidiscrete",
     title="RecurrentPPO with MultiDiscrete observations",
-    upstream="TypeError: the input size of the LSTM is a NumPy integer",
+    upstream="TypeError under newer versions of torch (2.4 trains): the input size of the LSTM is a NumPy integer",
     ours="Trains",
     symptom="TypeError: input_size",
 )
@@ -182,6 +182,7 @@ def discrete_prediction(library: Library) -> str:
     upstream="UnpicklingError: the checkpoint cannot be loaded",
     ours="It loads",
     symptom="UnpicklingError",
+    since="2.8.0",
 )
 def numpy_optimizer_setting(library: Library) -> str:
     settings = {"optimizer_kwargs": {"weight_decay": np.float64(0.01)}}

@@ -81,8 +81,15 @@ def test_workers_decode_actions_and_share_their_statistics():
     statistics = []
     for space in box(2), spaces.Tuple([box(2)]):
         model = ars(make(space))
-        model.learn(40, async_eval=AsyncEval([partial(make, space)] * 2, model.policy, "fork"))
+        workers = AsyncEval([partial(make, space)] * 2, model.policy, "fork")
+        model.learn(40, lambda names, _: names["self"].get_vec_normalize_env() or pytest.fail(), async_eval=workers)
         merged = model.get_vec_normalize_env().obs_rms
         statistics.append(merged["#0"] if isinstance(merged, dict) else merged)
         assert weights(model).any()
     assert statistics[1].count == pytest.approx(statistics[0].count) and statistics[1].count > 40
+
+
+def test_workers_cannot_normalise_padded_observations():
+    model = ars(VecNormalize(sf.make_vec_env(partial(Toy, spaces.Text(3))))).learn(1)
+    with pytest.raises(sf.UnsupportedSpaceError, match="would normalise the padding"):
+        model.learn(1, async_eval=object())

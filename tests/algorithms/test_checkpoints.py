@@ -22,6 +22,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from helpers import Toy, small, weights
+from packaging.version import Version
 
 import sb3_shapefix as sf
 from sb3_shapefix.repros.scenario import UPSTREAM
@@ -147,6 +148,7 @@ def test_numpy_numbers_among_the_optimizers_settings():
     assert type(model.policy.optimizer.param_groups[0]["weight_decay"]) is np.float64
 
 
+@pytest.mark.skipif(Version(UPSTREAM.__version__) < Version("2.8"), reason="earlier releases let torch load anything")
 def test_what_torch_refuses_to_load_is_named(model):
     model.policy.optimizer.param_groups[0]["share"] = Fraction(1, 3)
     model.save(file := io.BytesIO())

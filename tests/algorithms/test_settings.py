@@ -56,6 +56,13 @@ def test_assigning_is_as_good_as_passing(name, fixed, changed):
     assert weights(type(model).load(file, model_of(name).env).learn(32)) == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.parametrize("name", ["SAC", "TQC", "CrossQ"])
+def test_a_learnt_entropy_coefficient_can_be_fixed_midway(name):
+    model = model_of(name).learn(16)
+    model.ent_coef = 5
+    assert model.learn(16).logger.name_to_value["train/ent_coef"] == 5
+
+
 def test_a_setting_that_cannot_take_effect_is_refused():
     model = model_of("SAC", ent_coef=0.1)
     with pytest.raises(sf.InputError, match="fixed ent_coef"):
