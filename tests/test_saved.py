@@ -87,3 +87,48 @@ def test_a_nested_goal_buffer():
     assert (buffer.pos, buffer.full, buffer.rewards.sum()) == (10, True, -39)
     assert [table.sum() for table in buffer.next_observations.values()] == [67, 155, 129, 90, 222]
     assert model.learn(20, reset_num_timesteps=False).replay_buffer.pos == 30
+
+
+def test_layout_2():
+    model = sf.PPO.load(SAVED / "layout-2.zip", mixed_env())
+    normalizer = model.get_vec_normalize_env()
+    assert (normalizer.clip_obs, normalizer.venv.stacked_obs.n_stack) == (4, 2)
+    assert normalizer.obs_rms["#7:float"].mean == pytest.approx([-0.1800722, -0.11435], abs=1e-6)
+    action, _ = model.predict({key: part.high for key, part in model.observation_space.items()}, deterministic=True)
+    assert (action["gear"], action["notch"][0], action["pedal"][0]) == pytest.approx([7, 48, 14.9901638], abs=1e-4)
+    assert model.policy.optimizer.state and model.learn(8, reset_num_timesteps=False).num_timesteps == 24
+
+
+def varying_env():
+    observed = spaces.Dict(
+        note=spaces.Text(4), orders=spaces.Sequence(box(2)), roads=spaces.Graph(box(1), spaces.Discrete(2))
+    )
+    return Toy(observed, spaces.Dict(pick=spaces.Discrete(3), speed=box(1)), observe=varying_observation)
+
+
+def varying_observation(step):
+    count = 2 + step % 2
+    roads = spaces.GraphInstance(np.full((count, 1), step / 9, np.float32), np.array([1]), np.array([[0, 1]]))
+    return {"note": "abc"[:count], "orders": (np.float32([step / 9, -1]),) * count, "roads": roads}
+
+
+def test_spaces_of_varying_size_with_masks_and_memory():
+    model = sf.MaskableRecurrentPPO.load(SAVED / "varying-2.zip", varying_env())
+    masks = {"pick": [True, False, False]}
+    first, state = model.predict(varying_observation(1), deterministic=True, action_masks=masks)
+    second, _ = model.predict(varying_observation(2), state, deterministic=True)
+    assert [first["pick"], *first["speed"], *second["speed"]] == pytest.approx([0, -0.0013226, -0.0017546], abs=1e-6)
+    assert model.learn(8, reset_num_timesteps=False).num_timesteps == 24
+
+
+def one_of_env():
+    either = spaces.OneOf([spaces.Discrete(3, start=1), box(2)])
+    return Toy(either, spaces.OneOf([box(1), box(2, low=3, high=5)]))
+
+
+@pytest.mark.skipif(not hasattr(spaces, "OneOf"), reason="needs Gymnasium 1.0")
+def test_one_of():
+    model = sf.PPO.load(SAVED / "one-of-2.zip", one_of_env())
+    (branch, values), _ = model.predict((0, 2), deterministic=True)
+    assert [branch, *values] == pytest.approx([0, 0.0035961], abs=1e-6)
+    assert model.learn(8, reset_num_timesteps=False).num_timesteps == 24

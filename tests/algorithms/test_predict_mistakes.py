@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(not wrapped with|neither stat
 def test_a_forgotten_frame_stack_is_not_read_as_one_observation():
     model = small("PPO", vec_env.VecFrameStack(sf.make_vec_env(Toy, 4), 4))
     with pytest.raises(sf.InputError, match=r"shape \(4, 3\).*VecFrameStack"):
-        sf.evaluate_policy(model, sf.make_vec_env(Toy, 4))
+        model.predict(sf.make_vec_env(Toy, 4).reset())
 
 
 def test_a_bare_policy_with_translated_actions_is_not_evaluated():
