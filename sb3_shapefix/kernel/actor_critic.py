@@ -10,7 +10,8 @@ from sb3_shapefix.kernel.dense import Mlp
 from sb3_shapefix.kernel.features import Features
 from sb3_shapefix.kernel.finite import finite
 from sb3_shapefix.kernel.heads import Bernoulli, Head, mask_bits, mask_logits
-from sb3_shapefix.kernel.lstm import Lstm, restart, step, unroll
+from sb3_shapefix.kernel.lstm import Lstm, restart, step
+from sb3_shapefix.kernel.unroll import Unrolled
 from sb3_shapefix.networks.inputs import PolicyInputs
 from sb3_shapefix.type_aliases import LstmState
 
@@ -32,9 +33,17 @@ class Evaluation(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """Actions of shape ``(n_rows, n_columns)``, the output and the input of ``action_net``, and the next state."""
+    """
+    The actor's step.
+
+    :param actions: ``(n_rows, n_columns)``
+    :param out: The output of ``action_net``, masked
+    :param latent: Its input
+    :param state: The next state of the actor's LSTM
+    """
 
     actions: np.ndarray
+    features: np.ndarray
     out: np.ndarray
     latent: np.ndarray
     state: LstmState | None
@@ -60,6 +69,9 @@ class ActorCritic:
     shared_lstm: bool
     default_predict: bool
 
+    def __post_init__(self) -> None:
+        self._unrolled = Unrolled(self.lstms)
+
     def _masked(self, out: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return (mask_bits if isinstance(self.head, Bernoulli) else mask_logits)(out, masks)
 
@@ -69,34 +81,38 @@ class ActorCritic:
 
     @np.errstate(all="ignore")
     def decide(self, inputs: PolicyInputs, deterministic: bool = False) -> Decision:
-        """The actor's step."""
-        features, state = self.features(inputs.obs), None
+        features = latent = self.features(inputs.obs)
+        state = None
         if self.lstms:
             state = self._advance(0, features, inputs, 0)
-            features = state[0][-1]
-        trace = self.actor.forward(features)
+            latent = state[0][-1]
+        trace = self.actor.forward(latent)
         out, latent = finite(trace[-1]), trace[-2]
         if inputs.masks is not None:
             out = self._masked(out, inputs.masks)[0]
-        return Decision(self.head.mode(out) if deterministic else self.head.sample(out, latent), out, latent, state)
+        actions = self.head.mode(out) if deterministic else self.head.sample(out, latent)
+        return Decision(actions, features, out, latent, state)
 
-    @np.errstate(all="ignore")
-    def log_prob(self, decision: Decision) -> np.ndarray:
-        return self.head.log_prob(decision.out, decision.latent, decision.actions)
-
-    @np.errstate(all="ignore")
-    def values(self, inputs: PolicyInputs, actor_state: LstmState | None = None) -> tuple[np.ndarray, LstmState | None]:
-        """
-        The critic's step: return values of shape ``(n_rows, 1)``, and its next state.
-
-        :param actor_state: The actor's next state, if it has taken this step
-        """
-        features, state = self.features(inputs.obs), actor_state
-        if len(self.lstms) == 2 or self.shared_lstm:
-            if state is None or not self.shared_lstm:
+    def critic_input(
+        self, inputs: PolicyInputs, decision: Decision | None = None
+    ) -> tuple[np.ndarray, LstmState | None]:
+        """What ``critic`` reads, and the critic's next state. ``decision`` spares work that the actor has done."""
+        features, state = (decision.features, decision.state) if decision else (self.features(inputs.obs), None)
+        if len(self.lstms) < 2 and not self.shared_lstm:
+            return features, state
+        if state is None or not self.shared_lstm:
+            with np.errstate(all="ignore"):
                 state = self._advance(-1, features, inputs, 1)
-            features = state[0][-1]
-        return self.critic.forward(features)[-1], state
+        return state[0][-1], state
+
+    @np.errstate(all="ignore")
+    def values(self, critic_input: np.ndarray) -> np.ndarray:
+        """``(n_rows, 1)``"""
+        return self.critic.forward(critic_input)[-1]
+
+    @np.errstate(all="ignore")
+    def log_prob(self, out: np.ndarray, latent: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return self.head.log_prob(out, latent, actions)
 
     def evaluate(self, inputs: PolicyInputs, actions: np.ndarray) -> Evaluation:
         """``policy.evaluate_actions``, on rows without padding."""
@@ -105,7 +121,7 @@ class ActorCritic:
         if lstms:
             assert inputs.state is not None and inputs.lengths is not None
             states = [restart(state, inputs.episode_starts) for state in inputs.state[: len(lstms)]]
-            latents, lstm_backward = unroll(lstms, features, states, inputs.lengths)
+            latents = self._unrolled.forward(features, states, inputs.lengths)
             latent_pi, latent_vf = latents[0], latents[-1] if len(lstms) == 2 or self.shared_lstm else features
         actor, critic = self.actor.forward(latent_pi), self.critic.forward(latent_vf)
         out, free = (actor[-1], None) if inputs.masks is None else self._masked(actor[-1], inputs.masks)
@@ -116,6 +132,6 @@ class ActorCritic:
             d_latent_pi = self.actor.backward(actor, d_out if free is None else d_out * free, to_input=bool(lstms))
             d_latent_vf = self.critic.backward(critic, d_values[:, None], to_input=len(lstms) == 2)
             if lstms:
-                lstm_backward([d_latent_pi, d_latent_vf][: len(lstms)])
+                self._unrolled.backward([d_latent_pi, d_latent_vf][: len(lstms)])
 
         return Evaluation(critic[-1][:, 0], log_prob, entropy, backward)

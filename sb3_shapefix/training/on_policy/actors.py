@@ -1,5 +1,6 @@
 """What the rollout loop asks of a policy, answered by its own torch code or by the kernel."""
 
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +10,18 @@ from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 
-from sb3_shapefix.kernel.actor_critic import ActorCritic, Decision
+from sb3_shapefix.kernel.actor_critic import ActorCritic
 from sb3_shapefix.kernel.finite import finite
 from sb3_shapefix.kernel.lstm import restart
 from sb3_shapefix.networks.inputs import PolicyInputs, as_tensors
 from sb3_shapefix.networks.sequences import stand_in
 from sb3_shapefix.overrides import hook_tables, runs_library_code
-from sb3_shapefix.type_aliases import TensorObservation
+from sb3_shapefix.training.callback_views import DeferredDistribution
+from sb3_shapefix.type_aliases import LstmState, TensorObservation
+
+_CPU = th.device("cpu")
+_UNREAD = th.from_numpy(np.empty(0))
+_ROWS_AT_ONCE = 64
 
 
 class Step(NamedTuple):
@@ -36,6 +42,10 @@ def within_bounds(policy: BasePolicy, actions: np.ndarray) -> np.ndarray:
     if policy.squash_output:
         return policy.unscale_action(actions)
     return np.minimum(np.maximum(actions, space.low), space.high)
+
+
+def _state_tensors(pi: LstmState, vf: LstmState) -> RNNStates:
+    return RNNStates((th.from_numpy(pi[0]), th.from_numpy(pi[1])), (th.from_numpy(vf[0]), th.from_numpy(vf[1])))
 
 
 class TorchActor:
@@ -76,70 +86,60 @@ class TorchActor:
         extras = self._masks(inputs) if inputs.state is None else {"lstm_states": inputs.state, **self._masks(inputs)}
         self.buffer.add(inputs.obs, actions, rewards, inputs.episode_starts, step.values, step.log_probs, **extras)
 
-
-class _DeferredDistribution:
-    """Gives ``policy.action_dist`` the kernel's last step as soon as anyone looks at it, which few callbacks do."""
-
-    def __init__(self, policy: ActorCriticPolicy) -> None:
-        self._distribution, own_class = policy.action_dist, policy.action_dist.__class__
-
-        def look_up(distribution: Any, name: str) -> object:
-            distribution.__class__ = own_class
-            with th.no_grad():
-                policy._get_action_dist_from_latent(th.from_numpy(self._latent))
-            if self._masks is not None:
-                distribution.apply_masking(self._masks)
-            return getattr(distribution, name)
-
-        self._deferring_class = type(own_class.__name__, (own_class,), {"__getattribute__": look_up})
-
-    def defer(self, decision: Decision, masks: np.ndarray | None) -> None:
-        self._latent, self._masks = decision.latent, masks
-        self._distribution.__class__ = self._deferring_class
+    def finish(self) -> None:
+        """Complete the buffer after the last step."""
 
 
 class KernelActor(TorchActor):
-    """
-    Computes in NumPy. Its tensors are views, so a callback's edits to them count as they do upstream.
-
-    :param observed: Whether a callback may look at the policy
-    """
+    """Computes in NumPy. Its tensors are views, so a callback's edits to them count as they do upstream."""
 
     kernel: ActorCritic
 
-    def __init__(
-        self, policy: ActorCriticPolicy, buffer: RolloutBuffer, maskable: bool, kernel: ActorCritic, observed: bool
-    ) -> None:
-        super().__init__(policy, buffer, maskable)
-        self.kernel, self._default_add = kernel, runs_library_code(buffer, "add")
-        self._distribution = _DeferredDistribution(policy) if observed else None
+    def __init__(self, policy: ActorCriticPolicy, buffer: RolloutBuffer, maskable: bool, kernel: ActorCritic) -> None:
+        self.policy, self.buffer, self.maskable, self.kernel = policy, buffer, maskable, kernel
+        self.action_shape = (-1, *(policy.action_space.shape or ()))
+        self._default_add = runs_library_code(buffer, "add")
+
+    @cached_property
+    def _distribution(self) -> DeferredDistribution:
+        return DeferredDistribution(self.policy.action_dist)
+
+    def _refresh_distribution(self, latent: np.ndarray, masks: np.ndarray | None) -> None:
+        distribution: Any = self.policy._get_action_dist_from_latent(th.from_numpy(latent))
+        if masks is not None:
+            distribution.apply_masking(masks)
 
     def act(self, inputs: PolicyInputs) -> Step:
-        decision = self.kernel.decide(inputs)
-        values, critic_state = self.kernel.values(inputs, decision.state)
-        log_probs, state = self.kernel.log_prob(decision), None
-        if decision.state and critic_state:
-            state = RNNStates(tuple(map(th.from_numpy, decision.state)), tuple(map(th.from_numpy, critic_state)))
-        if self._distribution:
-            self._distribution.defer(decision, inputs.masks)
-        obs, actions = as_tensors(inputs.obs, self.device), decision.actions.reshape(self.action_shape)
-        return Step(obs, actions, th.from_numpy(values), th.from_numpy(log_probs), state)
+        kernel = self.kernel
+        actions, _, out, latent, actor_state = decision = kernel.decide(inputs)
+        critic_input, critic_state = kernel.critic_input(inputs, decision)
+        values, log_probs = (
+            th.from_numpy(kernel.values(critic_input)),
+            th.from_numpy(kernel.log_prob(out, latent, actions)),
+        )
+        state = _state_tensors(actor_state, critic_state) if actor_state and critic_state else None
+        self._distribution.defer(partial(self._refresh_distribution, latent, inputs.masks))
+        return Step(as_tensors(inputs.obs, _CPU), actions.reshape(self.action_shape), values, log_probs, state)
 
     def predict_values(self, inputs: PolicyInputs) -> th.Tensor:
-        return th.from_numpy(self.kernel.values(inputs)[0])
+        return th.from_numpy(self.kernel.values(self.kernel.critic_input(inputs)[0]))
 
     def store(self, inputs: PolicyInputs, actions: np.ndarray, rewards: np.ndarray, step: Step) -> None:
         if not self._default_add:
             return super().store(inputs, actions, rewards, step)
+        buffer, row = self.buffer, self.buffer.pos
+        buffer.actions[row] = actions.reshape(buffer.n_envs, -1)
+        buffer.values[row], buffer.log_probs[row] = step.values.numpy()[:, 0], step.log_probs.numpy()
+        self._store_inputs(inputs, rewards)
+
+    def _store_inputs(self, inputs: PolicyInputs, rewards: np.ndarray) -> None:
         buffer, row, obs = self.buffer, self.buffer.pos, inputs.obs
         if isinstance(obs, dict):
             for key, stored in buffer.observations.items():
                 stored[row] = obs[key].reshape(stored.shape[1:])
         else:
             buffer.observations[row] = obs.reshape(buffer.observations.shape[1:])
-        buffer.actions[row] = actions.reshape(buffer.n_envs, -1)
         buffer.rewards[row], buffer.episode_starts[row] = rewards, inputs.episode_starts
-        buffer.values[row], buffer.log_probs[row] = step.values.numpy()[:, 0], step.log_probs.numpy()
         if inputs.masks is not None:
             buffer.action_masks[row] = inputs.masks
         if inputs.state is not None:
@@ -147,3 +147,33 @@ class KernelActor(TorchActor):
             buffer.hidden_states_vf[row], buffer.cell_states_vf[row] = restart(inputs.state[1], None)
         buffer.pos += 1
         buffer.full = buffer.pos == buffer.buffer_size
+
+
+class BatchingActor(KernelActor):
+    """For rollouts that nobody watches: values and log-probabilities wait, and are computed for many steps at once."""
+
+    def __init__(self, policy: ActorCriticPolicy, buffer: RolloutBuffer, maskable: bool, kernel: ActorCritic) -> None:
+        super().__init__(policy, buffer, maskable, kernel)
+        self._waiting: list[tuple[np.ndarray, ...]] = []
+
+    def act(self, inputs: PolicyInputs) -> Step:
+        actions, _, out, latent, actor_state = decision = self.kernel.decide(inputs)
+        critic_input, critic_state = self.kernel.critic_input(inputs, decision)
+        self._waiting.append((critic_input, out, latent, actions))
+        state = _state_tensors(actor_state, critic_state) if actor_state and critic_state else None
+        return Step(_UNREAD, actions.reshape(self.action_shape), _UNREAD, _UNREAD, state)
+
+    def store(self, inputs: PolicyInputs, actions: np.ndarray, rewards: np.ndarray, step: Step) -> None:
+        self._store_inputs(inputs, rewards)
+        if len(self._waiting) * len(actions) >= _ROWS_AT_ONCE:
+            self.finish()
+
+    def finish(self) -> None:
+        if self._waiting:
+            buffer, shape = self.buffer, (len(self._waiting), self.buffer.n_envs)
+            steps = slice(buffer.pos - shape[0], buffer.pos)
+            critic_input, out, latent, actions = map(np.concatenate, zip(*self._waiting, strict=True))
+            buffer.actions[steps] = actions.reshape(*shape, -1)
+            buffer.values[steps] = self.kernel.values(critic_input).reshape(shape)
+            buffer.log_probs[steps] = self.kernel.log_prob(out, latent, actions).reshape(shape)
+            self._waiting.clear()

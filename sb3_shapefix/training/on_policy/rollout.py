@@ -8,7 +8,7 @@ import torch as th
 from gymnasium import spaces
 from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -16,10 +16,11 @@ from sb3_shapefix.errors import EnvContractError
 from sb3_shapefix.kernel.finite import NonFinite
 from sb3_shapefix.kernel.translate_actor_critic import translate_actor_critic
 from sb3_shapefix.networks.inputs import PolicyInputs
-from sb3_shapefix.overrides import is_library_function
+from sb3_shapefix.overrides import is_library_function, runs_library_code
 from sb3_shapefix.training.backend import KernelMixin
+from sb3_shapefix.training.callback_views import is_users
 from sb3_shapefix.training.divergence import diverged, is_non_finite
-from sb3_shapefix.training.on_policy.actors import KernelActor, TorchActor, within_bounds
+from sb3_shapefix.training.on_policy.actors import BatchingActor, KernelActor, TorchActor, within_bounds
 from sb3_shapefix.training.on_policy.buffers import MASKABLE_BUFFERS, RECURRENT_BUFFERS
 from sb3_shapefix.training.on_policy.gae import compute_returns_and_advantage
 from sb3_shapefix.type_aliases import Observation
@@ -37,7 +38,10 @@ class RolloutMixin(KernelMixin, OnPolicyAlgorithm):
         if previous and previous.kernel is kernel and previous.policy is self.policy:
             return previous
         settings = self.policy, buffer, isinstance(buffer, MASKABLE_BUFFERS)
-        return KernelActor(*settings, kernel, observed) if kernel else TorchActor(*settings)
+        if kernel is None:
+            return TorchActor(*settings)
+        watched = observed or not runs_library_code(buffer, "add")
+        return (KernelActor if watched else BatchingActor)(*settings, kernel)
 
     def collect_rollouts(
         self,
@@ -66,8 +70,7 @@ class RolloutMixin(KernelMixin, OnPolicyAlgorithm):
 
         state = deepcopy(self._last_lstm_states) if isinstance(rollout_buffer, RECURRENT_BUFFERS) else None
         discrete = isinstance(self.action_space, spaces.Discrete)
-        # Without a callback, `learn` passes an empty one, which reads no locals and changes no policy.
-        observed = type(callback) is not ConvertCallback or callback.callback is not None
+        observed = is_users(callback)
         actor, n_steps = self._actor(None, rollout_buffer, observed), 0
         while n_steps < n_rollout_steps:
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
@@ -117,6 +120,7 @@ class RolloutMixin(KernelMixin, OnPolicyAlgorithm):
             actor.store(inputs, actions, rewards, step)
             self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
 
+        actor.finish()
         values = actor.predict_values(PolicyInputs(self._last_obs, state, dones))
         compute_returns_and_advantage(rollout_buffer, values, dones)
         if state is None and not maskable:  # sb3-contrib's callbacks keep the locals of the last step.

@@ -10,7 +10,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 from twins import NAMES, OTHERS, OURS, assert_same, box, learn, make, match, outcome
 
-from sb3_shapefix.kernel import lstm, products
+from sb3_shapefix.kernel import products, unroll
 from sb3_shapefix.kernel.translate import Translator
 from sb3_shapefix.training import optimizers
 
@@ -160,7 +160,7 @@ def test_target_kl(name, either_way, capsys):
 def test_the_routes_of_wide_networks(name, monkeypatch):
     monkeypatch.setattr(products, "ONE_THREAD", 0)
     monkeypatch.setattr(optimizers, "_SHORT_VECTOR", 0)
-    monkeypatch.setattr(lstm, "_NUMPY_LIMIT", 0)
+    monkeypatch.setattr(unroll, "ONE_THREAD", 0)
     assert match(name, act=box(2)).backend.updates == "kernel"
 
 
