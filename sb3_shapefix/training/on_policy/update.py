@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from sb3_shapefix.kernel.finite import NonFinite
 from sb3_shapefix.kernel.translate import Translator
 from sb3_shapefix.kernel.translate_actor_critic import translate_actor_critic
 from sb3_shapefix.overrides import is_library_function
+from sb3_shapefix.training.cnn import fast_cnns
 from sb3_shapefix.training.divergence import diverged, is_non_finite
 from sb3_shapefix.training.losses.actor_critic import A2cLoss, Figures, PpoLoss, ValueLoss
 from sb3_shapefix.training.on_policy.learners import Learner, autograd_learner
@@ -58,7 +60,9 @@ class OnPolicyMixin(RolloutMixin, PredictMixin):
             return super().train()
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
-        with np.errstate(all="ignore"):  # The results are checked instead.
+        # The kernel runs no CNN. NumPy's warnings are off, as the results are checked instead.
+        on_torch = self._kernel_learner() is None
+        with fast_cnns(self.policy) if on_torch else nullcontext(), np.errstate(all="ignore"):
             figures = self._update()
         buffer = self.rollout_buffer
         figures["explained_variance"] = explained_variance(buffer.values.flatten(), buffer.returns.flatten())
