@@ -150,7 +150,7 @@ def test_spaces_that_need_a_bound_or_a_wrapper():
 @pytest.mark.parametrize("name", ALL)
 def test_a_diverging_loss_leaves_the_weights_alone(name):
     model = small(name, Toy(None, plain_actions(name), reward=lambda *_: 3e38))
-    if name in ("DQN", "QRDQN"):  # their Huber loss has finite gradients for any finite reward
+    if name in ("DQN", "QRDQN", "TQC"):  # their Huber loss has finite gradients for any finite reward
         next(model.policy.parameters()).register_hook(lambda grad: grad * np.nan)
     with pytest.raises(sf.DivergenceError, match=r"step \d+"), np.errstate(all="ignore"):
         model.learn(16)

@@ -169,7 +169,7 @@ def one_of(table):
 
 cases = st.builds(
     SimpleNamespace,
-    algorithm=st.sampled_from(["PPO", "A2C", "RecurrentPPO", "MaskablePPO", "DQN", "SAC", "TD3"]),
+    algorithm=st.sampled_from(["PPO", "A2C", "RecurrentPPO", "MaskablePPO", "DQN", "QRDQN", "SAC", "TD3"]),
     space=one_of(OBSERVATION_SPACES),
     observation=one_of(OBSERVATIONS),
     reward=one_of(REWARDS),
