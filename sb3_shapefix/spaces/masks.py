@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_shapefix.spaces.one_of import expand
-from sb3_shapefix.spaces.tree import Path, categories, children, is_branch, path_name, walk, walk_leaves
+from sb3_shapefix.spaces.tree import Path, categories, children, is_branch, leaves, path_name, walk, walk_leaves
 from sb3_shapefix.spaces.values import InvalidValue, as_numbers, is_listed, short_repr
 
 _REMEDY = "Give one flag per choice, which is two for each bit of a MultiBinary."
@@ -82,6 +82,7 @@ class MaskReader:
     """Reads masks that are flat already, or shaped like the actions of ``space`` without their Boxes."""
 
     def __init__(self, space: spaces.Space) -> None:
+        leaves(space, "action_space")  # refuses what no algorithm takes
         space = expand(space)
         #: The number of choices for each entry of each discrete leaf, by path, in the order of the flat mask
         self.choices = {path: categories(part)[1] for path, part in walk_leaves(space) if _has_choices(part)}

@@ -4,12 +4,14 @@ Telling the padded parts of an encoded observation from its keys and shapes alon
 Masks and tokens end in an axis of length 1. VecFrameStack stacks along it, so it tells the number of frames.
 """
 
+import re
 from collections.abc import Hashable, Iterable
 
 import numpy as np
 from gymnasium import spaces
 
 MASK, TOKENS, LINKS = ":mask", ":tokens", ":links"
+_STRUCTURE_KEY = re.compile(rf"((^|/)(items|nodes|edges|#\d+){MASK}|(^|/)edges{LINKS}|{TOKENS})$")
 
 
 def integer_dtype(high: int) -> type[np.integer]:
@@ -22,12 +24,13 @@ def integer_box(high: int, shape: tuple[int, ...]) -> spaces.Box:
 
 def structure_keys(space: spaces.Space, suffixes: str | tuple[str, ...] = (MASK, TOKENS, LINKS)) -> list[str]:
     """The keys of the masks, tokens and links in ``space``: whole numbers that must not be normalised."""
-    return [
-        key
-        for key, part in (space.spaces if isinstance(space, spaces.Dict) else {}).items()
-        if isinstance(key, str) and key.endswith(suffixes) and isinstance(part, spaces.Box) and len(part.shape) > 1
-        if part.dtype == integer_dtype(part.high.max(initial=0))
-    ]
+
+    def is_structure(key: Hashable, part: spaces.Space) -> bool:
+        if not (isinstance(key, str) and key.endswith(suffixes) and _STRUCTURE_KEY.search(key)):
+            return False
+        return isinstance(part, spaces.Box) and len(part.shape) > 1 and part == integer_box(part.high.max(), part.shape)
+
+    return [key for key, part in space.items() if is_structure(key, part)] if isinstance(space, spaces.Dict) else []
 
 
 def enclosing_masks(key: Hashable, masks: Iterable[str]) -> list[str]:

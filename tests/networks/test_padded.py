@@ -9,6 +9,7 @@ from helpers import sample_within, trees, varying
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.torch_layers import CombinedExtractor
+from stable_baselines3.common.vec_env import StackedObservations
 
 from sb3_shapefix.networks.extractors import PaddedExtractor, fitting_extractor
 from sb3_shapefix.repros.toys import box, pixels
@@ -80,6 +81,17 @@ def test_it_is_exported_with_a_free_batch_axis():
     th.testing.assert_close(exported.module()(long), extractor(long), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("part", [box(3, 1), spaces.MultiBinary((3, 1)), box(3, low=0, high=1, dtype=np.uint8)])
-def test_a_key_of_the_users_is_not_taken_for_a_mask(part):
-    assert fitting_extractor(CombinedExtractor, spaces.Dict({"legal:mask": part}), False, False) is CombinedExtractor
+@pytest.mark.parametrize(
+    "parts", [{"legal:mask": box(3, 3, low=0, dtype=np.uint8)}, {"items:mask": box(3, 1)}, {"coin:tokens": box(2, 1)}]
+)
+def test_a_key_of_the_users_is_not_taken_for_padding(parts):
+    assert fitting_extractor(CombinedExtractor, spaces.Dict(parts), False, False) is CombinedExtractor
+
+
+def test_each_stacked_frame_is_encoded_on_its_own():
+    (single, batch), rng = network(spaces.Sequence(RICH)), np.random.default_rng(3)
+    old, new = (batch(*((sample_within(RICH, rng),) * length for length in (1, 2))) for _ in range(2))
+    stacked = PaddedExtractor(StackedObservations(1, 2, single._observation_space).stacked_observation_space)
+    stacked.load_state_dict(single.state_dict())
+    features = stacked({key: th.cat([old[key], new[key]], dim=-1) for key in old})
+    th.testing.assert_close(features, th.cat([single(old), single(new)], dim=1), atol=1e-4, rtol=1e-4)
