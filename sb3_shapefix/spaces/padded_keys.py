@@ -6,6 +6,7 @@ Masks and tokens end in an axis of length 1. VecFrameStack stacks along it, so i
 
 import re
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -25,10 +26,11 @@ def integer_box(high: int, shape: tuple[int, ...]) -> spaces.Box:
 def structure_keys(space: spaces.Space, suffixes: str | tuple[str, ...] = (MASK, TOKENS, LINKS)) -> list[str]:
     """The keys of the masks, tokens and links in ``space``: whole numbers that must not be normalised."""
 
-    def is_structure(key: Hashable, part: spaces.Space) -> bool:
+    def is_structure(key: Hashable, part: Any) -> bool:
         if not (isinstance(key, str) and key.endswith(suffixes) and _STRUCTURE_KEY.search(key)):
             return False
-        return isinstance(part, spaces.Box) and len(part.shape) > 1 and part == integer_box(part.high.max(), part.shape)
+        integers = isinstance(part, spaces.Box) and part.dtype.kind in "iu" and len(part.shape) > 1
+        return integers and part == integer_box(part.high.max(initial=1), part.shape)
 
     return [key for key, part in space.items() if is_structure(key, part)] if isinstance(space, spaces.Dict) else []
 

@@ -45,7 +45,7 @@ def with_noisy_padding(space, batch):
     return noisy
 
 
-@settings(max_examples=30)
+@settings(max_examples=settings().max_examples // 4)
 @given(trees(varying) | st.just(RICH), st.integers(0, 99))
 def test_padding_and_other_rows_never_affect_the_features(space, seed):
     (extractor, batch), rng = network(space), np.random.default_rng(seed)

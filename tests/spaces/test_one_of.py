@@ -33,7 +33,7 @@ def test_the_columns_by_hand():
     assert codec.masks.read(mask).tolist() == [[1, 0, 0, 1, 1, 1, 0, 0, 1]]
 
 
-@settings(max_examples=50)
+@settings(max_examples=settings().max_examples // 2)
 @given(trees(one_ofs(trees(boxes() | discretes) | one_ofs(discretes))), st.integers(0, 99))
 def test_one_of_actions_are_encoded_and_decoded(space, seed):
     codec, rng = ActionCodec(space, ActionKind.ANY, "PPO"), np.random.default_rng(seed)

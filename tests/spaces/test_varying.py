@@ -61,7 +61,7 @@ def test_a_custom_string_becomes_its_bytes(dtype):
         encode(spaces.Dict(mission=Phrases(dtype)), {"mission": "a" * 257})
 
 
-@settings(max_examples=60)
+@settings(max_examples=settings().max_examples // 2)
 @given(trees(varying | st.just(spaces.Discrete(2))), st.integers(0, 99))
 def test_a_batch_of_varying_size_encodes_as_its_rows_do(space, seed):
     space = spaces.Dict(part=space, flag=box())
