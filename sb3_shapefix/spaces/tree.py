@@ -73,7 +73,7 @@ def leaves(space: spaces.Space, root: str = "observation_space") -> list[Leaf]:
     :param root: What to call the space if it has to be refused
     """
     for_actions, unsupported = root == "action_space", []
-    for count, (name, depth, part) in enumerate(_all_parts(space, root, 0)):
+    for count, (name, depth, part) in enumerate(_all_parts(space, root)):
         if depth > MAX_DEPTH or count > MAX_NODES:
             raise UnsupportedSpaceError(
                 f"{root} is nested over {MAX_DEPTH} levels deep or has over {MAX_NODES:,} parts. "
@@ -94,7 +94,7 @@ def leaves(space: spaces.Space, root: str = "observation_space") -> list[Leaf]:
     return found
 
 
-def _all_parts(space: Any, name: str, depth: int) -> Iterator[tuple[str, int, spaces.Space]]:
+def _all_parts(space: Any, name: str, depth: int = 0) -> Iterator[tuple[str, int, spaces.Space]]:
     """The name, depth and space of every node, those inside a Sequence, a Graph and a OneOf included."""
     yield name, depth, space
     parts = list(enumerate(space.spaces)) if isinstance(space, ONE_OF) else children(space)
@@ -172,15 +172,21 @@ def is_plain_category(space: spaces.Space) -> bool:
 
 def first_difference(root: str, expected: spaces.Space, given: spaces.Space) -> str | None:
     """Say where two spaces part, or return None if they are equal."""
-    for (path, ours), (_, theirs) in zip(walk(expected), walk(given), strict=True):
+    for (name, _, ours), (_, _, theirs) in zip(_all_parts(expected, root), _all_parts(given, root), strict=True):
         if _outline(ours) != _outline(theirs):
-            return f"{path_name(root, path)} is {_outline(theirs)}, but the model was made for {_outline(ours)}"
+            return f"{name} is {_outline(theirs)}, but the model was made for {_outline(ours)}"
     return None
 
 
-def _outline(space: spaces.Space) -> str | spaces.Space:
+def _outline(space: Any) -> str | spaces.Space:
+    """What must be equal in a node, apart from the spaces inside it."""
     if isinstance(space, spaces.Dict):
         return f"a Dict with the keys {[key for key, _ in children(space) or ()]}"
-    if holds_strings(space) and not isinstance(space, spaces.Text):
-        return "a space of strings"  # all are encoded alike, and few can be compared
-    return f"a Tuple of {len(space.spaces)}" if isinstance(space, spaces.Tuple) else space
+    if isinstance(space, (spaces.Tuple, ONE_OF)):
+        return f"a {'Tuple' if isinstance(space, spaces.Tuple) else 'OneOf'} of {len(space.spaces)}"
+    if isinstance(space, spaces.Sequence):
+        return f"a Sequence with stack={space.stack}"
+    if isinstance(space, spaces.Graph):
+        return f"a Graph {'without' if space.edge_space is None else 'with'} an edge_space"
+    # Custom spaces of strings are all encoded alike, and few of them can be compared.
+    return "a space of strings" if holds_strings(space) and not isinstance(space, spaces.Text) else space

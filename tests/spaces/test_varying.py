@@ -56,7 +56,6 @@ def test_one_of_by_hand():
 @pytest.mark.parametrize("dtype", [str, None])
 def test_a_custom_string_becomes_its_bytes(dtype):
     assert encode(Phrases(dtype), "aö", {"": 4}) == {":tokens": [[0x62], [0xC4], [0xB7], [0]]}
-    assert first_difference("observation_space", Phrases(dtype), Phrases(dtype)) is None
     with pytest.raises(InvalidValue, match=r"257 bytes, but its max_length is 256.*max_length=\{'mission': 257\}"):
         encode(spaces.Dict(mission=Phrases(dtype)), {"mission": "a" * 257})
 
@@ -129,6 +128,14 @@ def test_links_need_no_edge_space():
 def test_a_value_that_does_not_fit_is_named(value, message):
     with pytest.raises(InvalidValue, match=message):
         encode(SPACE, value)
+
+
+def test_spaces_are_compared_part_by_part():
+    def space(n_kinds):
+        return spaces.Sequence(spaces.Dict(kind=spaces.Discrete(n_kinds), label=Phrases()))
+
+    assert first_difference("space", space(2), space(2)) is None
+    assert first_difference("space", space(2), space(3)).startswith("space.feature_space['kind'] is Discrete(3)")
 
 
 def test_bounds():
