@@ -13,7 +13,7 @@ from sb3_shapefix.spaces.values import InvalidValue, as_numbers, is_listed, shor
 _REMEDY = "Give one flag per choice, which is two for each bit of a MultiBinary."
 
 
-def _pieces(mask: Any) -> list[np.ndarray]:
+def _pieces(mask: object) -> list[np.ndarray]:
     """The arrays in ``mask``. There are several if its rows differ in length, as they can for a MultiDiscrete."""
     array = as_numbers(mask)
     if array is None and is_listed(mask):
@@ -91,7 +91,7 @@ class MaskReader:
         self._space, self._size = space, int(self.counts.sum())
         self._unsorted = [path for path in _declared_order(space) if path in self.choices] != list(self.choices)
 
-    def read(self, mask: Any, count: int = 1) -> np.ndarray:
+    def read(self, mask: object, count: int = 1) -> np.ndarray:
         """Return shape ``(count, choices)``. A batch is a sequence of masks, or one tree of batched leaves."""
         if self._unsorted:
             return self._read_any(mask, count).view(SortedMask)
@@ -115,7 +115,7 @@ class MaskReader:
             )
         return flags
 
-    def _read_parts(self, mask: Any, path: Path, count: int) -> Iterator[np.ndarray]:
+    def _read_parts(self, mask: object, path: Path, count: int) -> Iterator[np.ndarray]:
         name, has_choices, is_tuple, keys = self._nodes[path]
         if mask is None:
             if has_choices:

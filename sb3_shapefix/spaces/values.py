@@ -1,9 +1,9 @@
 """Checking one value against one fixed-size space: it is repaired, or the error says what is wrong."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import contains
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from gymnasium import spaces
@@ -32,7 +32,7 @@ def short_repr(value: object) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-def is_listed(value: object) -> bool:
+def is_listed(value: object) -> TypeGuard[Sequence]:
     return isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 

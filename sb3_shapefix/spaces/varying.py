@@ -65,13 +65,13 @@ class VaryingReader(ABC):
         return {repair for part in self._parts for leaf in part.leaves for repair in leaf.repairs}
 
     @abstractmethod
-    def is_single(self, value: Any) -> bool:
+    def is_single(self, value: object) -> bool:
         """Whether ``value`` has exactly the form of one member of the space."""
 
     @abstractmethod
-    def _read_one(self, value: Any) -> object: ...
+    def _read_one(self, value: object) -> object: ...
 
-    def read(self, value: Any, batch_shape: tuple[int, ...] = ()) -> object:
+    def read(self, value: object, batch_shape: tuple[int, ...] = ()) -> object:
         if not batch_shape:
             return self._read_one(value)
         if not is_listed(value) or len(value) != batch_shape[0]:
@@ -116,7 +116,7 @@ def _stacked_length(reader: "Reader", value: object) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def _read_items(reader: "Reader", value: Any, stacked: bool, name: str) -> Items | None:
+def _read_items(reader: "Reader", value: object, stacked: bool, name: str) -> Items | None:
     """Read items that come one by one or as a tree of batched leaves. None means that ``value`` is neither."""
     as_batch = (stacked and not isinstance(value, list)) or (type(value) is np.ndarray and not reader.is_tree)
     if as_batch and (length := _stacked_length(reader, value)) is not None:
@@ -136,7 +136,7 @@ class SequenceReader(VaryingReader):
     def _inner_spaces(self) -> list[tuple[spaces.Space, str, str]]:
         return [(self._space.feature_space, f"{self.name}[i]", f"{self._declared}.feature_space")]
 
-    def is_single(self, value: Any) -> bool:
+    def is_single(self, value: object) -> bool:
         (item,) = self._parts
         if self._space.stack and _stacked_length(item, value) is not None:
             return all(leaf.is_single(row) for leaf, part in item.split(value) for row in part)
@@ -161,7 +161,7 @@ class GraphReader(VaryingReader):
     def is_single(self, value: object) -> bool:
         return isinstance(value, spaces.GraphInstance)
 
-    def _read_one(self, value: Any) -> GraphValue:
+    def _read_one(self, value: object) -> GraphValue:
         if not (isinstance(value, tuple | list) and len(value) == 3):
             raise self._wrong(value, "GraphInstance(nodes, edges, edge_links)")
         nodes = self._items(0, value[0], "nodes")
@@ -200,18 +200,22 @@ class OneOfReader(VaryingReader):
     def _inner_spaces(self) -> list[tuple[spaces.Space, str, str]]:
         return [(part, f"{self.name}[1]", f"{self._declared}[{i}]") for i, part in enumerate(self._space.spaces)]
 
-    def _branch(self, value: Any) -> int | None:
-        index = as_numbers(value[0]) if isinstance(value, tuple | list) and len(value) == 2 else None
-        return int(index) if index is not None and not index.ndim and index in range(len(self._parts)) else None
+    def _split(self, value: object) -> tuple[int, object] | None:
+        """The branch and its value, which is still unchecked."""
+        if not (isinstance(value, tuple | list) and len(value) == 2):
+            return None
+        index = as_numbers(value[0])
+        valid = index is not None and not index.ndim and index in range(len(self._parts))
+        return (int(value[0]), value[1]) if valid else None
 
-    def is_single(self, value: Any) -> bool:
-        branch = self._branch(value)
-        return branch is not None and self._parts[branch].is_single(value[1])
+    def is_single(self, value: object) -> bool:
+        pair = self._split(value)
+        return pair is not None and self._parts[pair[0]].is_single(pair[1])
 
-    def _read_one(self, value: Any) -> Chosen:
-        if (branch := self._branch(value)) is None:
+    def _read_one(self, value: object) -> Chosen:
+        if (pair := self._split(value)) is None:
             raise self._wrong(value, f"tuple of the index of a branch, 0 to {len(self._parts) - 1}, and its value")
-        return Chosen(branch, self._parts[branch].read(value[1]))
+        return Chosen(pair[0], self._parts[pair[0]].read(pair[1]))
 
 
 def varying_reader(space: spaces.Space, source: Source, reader: "type[Reader]") -> VaryingReader:
