@@ -33,7 +33,6 @@ from sb3_shapefix.spaces.reader import Reader
 from sb3_shapefix.spaces.values import InvalidValue
 from sb3_shapefix.type_aliases import Observation
 
-
 _STARTS = np.ones(1, bool)
 
 
