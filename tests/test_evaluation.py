@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 from helpers import Toy, small, weights
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor, VecNormalize
 
 import sb3_shapefix as sf
@@ -191,3 +192,21 @@ def test_ars_scores_its_candidates_undisturbed():
     evaluated, alone = small("ARS", env).learn(50, callback), small("ARS", counter()).learn(50)
     np.testing.assert_equal(weights(evaluated), weights(alone))
     assert callback.last_mean_reward > 0 and callback.n_calls == alone.num_timesteps
+
+
+def test_hindsight_episodes_end_at_an_evaluation():
+    env = BitFlippingEnv(8, max_steps=8)
+    model = small("DQN", env, replay_buffer_class=sf.HerReplayBuffer, learning_starts=99)
+    model.learn(32, sf.EvalCallback(env, eval_freq=3, n_eval_episodes=1, verbose=0))
+    batch = model.replay_buffer.sample(500)
+    now, then, goal = (
+        part.numpy()
+        for part in (
+            batch.observations["achieved_goal"],
+            batch.next_observations["achieved_goal"],
+            batch.observations["desired_goal"],
+        )
+    )
+    assert ((now != then).sum(axis=1) == 1).all(), "each step flips one bit"
+    relabelled = (goal != 1).any(axis=1)
+    assert relabelled.any() and ((now != goal).sum(axis=1)[relabelled] <= 3).all(), "no goal is from after a reset"

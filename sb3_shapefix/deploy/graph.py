@@ -82,9 +82,9 @@ class PolicyGraph(nn.Module):
         self._choices = masks.choices if masks else {}
         self._preprocessor = preprocessor
         self._frame_names: dict[int, str] = {}
-        for position, (key, step) in enumerate(preprocessor.steps):
-            if type(step) is Stack:
-                name = tensor_name("state/frames", () if key is None else (key,))
+        for position, step in enumerate(preprocessor.steps):
+            if isinstance(step, Stack):
+                name = tensor_name("state/frames", () if step.key is None else (step.key,))
                 self._frame_names[position] = f"{name}:{position}" if name in self._frame_names.values() else name
         self._recurrent = hasattr(self.policy, "lstm_hidden_state_shape")
 
@@ -130,18 +130,18 @@ class PolicyGraph(nn.Module):
     def _preprocess(self, observation: dict[Hashable, th.Tensor], inputs: Tensors) -> tuple[dict, Tensors]:
         """The preprocessor's steps in torch."""
         stacks = {}
-        for position, (key, step) in enumerate(self._preprocessor.steps):
-            value = observation[key]
-            if type(step) is Normalize:
-                value = (
-                    ((value.double() - th.tensor(step.mean)) / th.tensor(step.std)).float().clamp(-step.clip, step.clip)
-                )
-            elif type(step) is Stack:
+        for position, step in enumerate(self._preprocessor.steps):
+            if isinstance(step, Stack):
                 name = self._frame_names[position]
-                value = stacks[name] = th.cat([inputs[name][step.newer], value], step.axis)
+                stacks[name] = th.cat([inputs[name][step.newer], observation[step.key]], step.axis)
+                observation[step.key] = stacks[name]
+            elif isinstance(step, Normalize):
+                mean, std, low, high = map(th.tensor, step[1:])
+                joined = th.cat([observation[key].double() for key in step.parts], -1)
+                normalized = ((joined - mean) / std).maximum(low).minimum(high).float()
+                observation |= {key: normalized[part] for key, part in step.parts.items()}
             else:
-                value = value.permute(0, 3, 1, 2)
-            observation[key] = value
+                observation[step.key] = observation[step.key].permute(0, 3, 1, 2)
         return observation, stacks
 
     def _bound(self, actions: th.Tensor) -> th.Tensor:

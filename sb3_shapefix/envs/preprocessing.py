@@ -6,7 +6,8 @@ A checkpoint records it as plain data. :class:`Preprocessor` carries a record ou
 """
 
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Literal, NamedTuple, TypeAlias, TypedDict, TypeVar, cast
+from itertools import accumulate, pairwise
+from typing import Literal, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
 from gymnasium import spaces
@@ -155,12 +156,26 @@ def stacks_frames(preprocessing: Preprocessing | None) -> bool:
 
 
 class Normalize(NamedTuple):
+    """The vectors of a Dict are joined and normalised as one, which takes a fraction of the calls."""
+
+    parts: PerKey[tuple]  # where each key lies along the last axis
     mean: np.ndarray
     std: np.ndarray
-    clip: float
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def of(cls, record: NormalizeRecord, keys: list[Hashable]) -> "Normalize":
+        moments = [record["observations"][key] for key in keys]
+        mean, var = (np.concatenate([each[name] for each in moments], -1) for name in ("mean", "var"))
+        ends = pairwise([0, *accumulate(each["mean"].shape[-1] for each in moments)])
+        parts = {key: (..., slice(*end)) for key, end in zip(keys, ends, strict=True)}
+        high = np.full_like(mean, record["clip_obs"])
+        return cls(parts, mean, np.sqrt(var + record["epsilon"]), -high, high)
 
 
 class Stack(NamedTuple):
+    key: Hashable
     n_stack: int
     axis: int  # from the end, so that a batch axis makes no difference
     newer: tuple  # the index of all frames but the oldest
@@ -169,20 +184,20 @@ class Stack(NamedTuple):
 class Transpose(NamedTuple):
     """Puts an image's channels first."""
 
+    key: Hashable
 
-Step: TypeAlias = Normalize | Stack | Transpose
 
-
-def _steps(record: WrapperRecord) -> Iterator[tuple[Hashable, Step]]:
+def _steps(record: WrapperRecord) -> Iterator[Normalize | Stack | Transpose]:
     if record["wrapper"] == "VecNormalize":
-        for key, moments in record["observations"].items():
-            yield key, Normalize(moments["mean"], np.sqrt(moments["var"] + record["epsilon"]), record["clip_obs"])
+        vectors = [key for key, moments in record["observations"].items() if moments["mean"].ndim == 1]
+        others = [[key] for key in record["observations"] if key not in vectors]
+        yield from (Normalize.of(record, keys) for keys in (vectors, *others) if keys)
     elif record["wrapper"] == "VecFrameStack":
         for key, shape in record["frame_shapes"].items():
             axis = -len(shape) if record["channels_first"][key] else -1
-            yield key, Stack(record["n_stack"], axis, (..., slice(shape[axis], None), *[slice(None)] * (-axis - 1)))
+            yield Stack(key, record["n_stack"], axis, (..., slice(shape[axis], None), *[slice(None)] * (-axis - 1)))
     elif record["wrapper"] == "VecTransposeImage":
-        yield from ((key, Transpose()) for key in record["image_shapes"])
+        yield from map(Transpose, record["image_shapes"])
 
 
 class Preprocessor:
@@ -190,7 +205,6 @@ class Preprocessor:
 
     def __init__(self, preprocessing: Preprocessing | None) -> None:
         records = preprocessing["wrappers"] if preprocessing else []
-        #: Each step with the key that it applies to, in order
         self.steps = [step for record in records for step in _steps(record)]
 
     def __call__(self, observation: Observation, frames: Frames | None = None) -> tuple[Observation, Frames]:
@@ -198,17 +212,20 @@ class Preprocessor:
         :param frames: What the last call returned, or None at the start of an episode
         :return: What the policy sees, and the frames for the next call
         """
-        arrays = cast(PerKey[np.ndarray], observation.copy() if isinstance(observation, dict) else {None: observation})
+        arrays: dict = observation.copy() if isinstance(observation, dict) else {None: observation}
         stacks = {}
-        for position, (key, step) in enumerate(self.steps):
-            array = arrays[key]
-            if type(step) is Normalize:
-                scaled = (array - step.mean) / step.std
-                array = np.minimum(np.maximum(scaled, -step.clip), step.clip).astype(np.float32)
-            elif type(step) is Stack:
-                last = frames[position] if frames else np.zeros_like(array).repeat(step.n_stack, step.axis)
-                array = stacks[position] = np.concatenate((last[step.newer], array), step.axis)
+        for position, step in enumerate(self.steps):
+            if isinstance(step, Stack):
+                key, n_stack, axis, newer = step
+                last = frames[position] if frames else np.zeros_like(arrays[key]).repeat(n_stack, axis)
+                arrays[key] = stacks[position] = np.concatenate((last[newer], arrays[key]), axis)
+            elif isinstance(step, Normalize):
+                parts, mean, std, low, high = step
+                values = [*map(arrays.__getitem__, parts)]
+                scaled = ((np.concatenate(values, -1) if len(values) > 1 else values[0]) - mean) / std
+                normalized = np.minimum(np.maximum(scaled, low), high).astype(np.float32)
+                for key, part in parts.items():
+                    arrays[key] = normalized[part]
             else:
-                array = np.moveaxis(array, -1, -3)
-            arrays[key] = array
-        return cast(Observation, arrays.get(None, arrays)), stacks
+                arrays[step.key] = np.moveaxis(arrays[step.key], -1, -3)
+        return arrays.get(None, arrays), stacks
