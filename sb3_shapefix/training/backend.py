@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_shapefix.kernel.translate import KernelCache, Translator
@@ -31,6 +32,8 @@ class KernelMixin(BaseAlgorithm, Generic[Learner]):
     _actor_cache: KernelCache
     _learner_cache: KernelCache[Learner]
     _announced_backend: Backend | None = None
+    #: The weights' memory. It stays, for a kernel that is running while another thread moves them elsewhere.
+    _packed: np.ndarray | None = None
 
     @abstractmethod
     def _build_learner(self, translator: Translator) -> Learner:
@@ -49,7 +52,7 @@ class KernelMixin(BaseAlgorithm, Generic[Learner]):
         self._actor_cache, self._learner_cache = KernelCache(), KernelCache()
         # Now is the one time at which nobody else holds a view of the weights.
         if self._kernel_learner() is not None:
-            pack([parameter for parameter in self.policy.parameters() if is_dense(parameter)])
+            self._packed = pack([parameter for parameter in self.policy.parameters() if is_dense(parameter)])
         self._learner_cache = KernelCache()
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
@@ -59,4 +62,4 @@ class KernelMixin(BaseAlgorithm, Generic[Learner]):
         return super()._setup_learn(*args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_actor_cache", "_learner_cache", "_announced_backend"]
+        return [*super()._excluded_save_params(), "_actor_cache", "_learner_cache", "_announced_backend", "_packed"]

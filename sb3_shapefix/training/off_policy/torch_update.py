@@ -11,6 +11,7 @@ from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from torch.optim import Optimizer
 
+from sb3_shapefix.training.cnn import fast_cnns
 from sb3_shapefix.training.optimizers import TorchOptimizer
 
 
@@ -50,6 +51,7 @@ def _overriding(owner: object, name: str, method: Callable) -> Iterator[None]:
 def around_upstream_train(model: OffPolicyAlgorithm) -> Iterator[None]:
     """Send the model's optimizer steps through :class:`TorchOptimizer`, and prepare its samples for the networks."""
     with ExitStack() as stack:
+        stack.enter_context(fast_cnns(model.policy))
         for saved in {recursive_getattr(model, name) for name in model._get_torch_save_params()[0]}:
             if isinstance(saved, Optimizer):
                 stack.enter_context(_overriding(saved, "step", TorchOptimizer(saved).step))
