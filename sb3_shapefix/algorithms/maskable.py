@@ -49,7 +49,7 @@ class _AnyActionSpace(OnPolicyAlgorithm):
         super().__init__(*args, **kwargs)
 
 
-class _UpstreamMaskablePPO(contrib.MaskablePPO, _AnyActionSpace):  # type: ignore[misc]
+class _UpstreamMaskablePPO(contrib.MaskablePPO, _AnyActionSpace):
     __doc__ = contrib.MaskablePPO.__doc__
 
 

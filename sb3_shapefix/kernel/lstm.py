@@ -62,7 +62,9 @@ def step(lstm: Lstm, x: np.ndarray, state: LstmState) -> LstmState:
 
 def restart(state: State, episode_starts: np.ndarray | None) -> LstmState:
     """``state`` as arrays, zeroed for the sequences that start an episode."""
-    hidden, cell = (part if isinstance(part, np.ndarray) else part.numpy() for part in state)
+    hidden, cell = state
+    if not (isinstance(hidden, np.ndarray) and isinstance(cell, np.ndarray)):
+        hidden, cell = hidden.numpy(), cell.numpy()  # type: ignore[union-attr]
     if episode_starts is None or not np.count_nonzero(episode_starts):
         return hidden, cell
     keep = np.subtract(ONE, episode_starts, dtype=np.float32)[:, None]

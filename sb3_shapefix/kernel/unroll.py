@@ -12,6 +12,9 @@ from sb3_shapefix.type_aliases import LstmState
 
 # NumPy's BLAS is quickest on a few rows if the matrix comes in contiguous blocks of this many columns.
 _BLOCK = 64
+# Beyond this many multiply-adds, torch's threads gain more than the copies cost.
+_TILED_LIMIT = 2**26
+_LARGE, _FEW_SEQUENCES = 2**16, 16
 
 
 class Packing:
@@ -51,6 +54,22 @@ class _Workspace(dict[str, np.ndarray]):
         return self[name][:size].reshape(shape)
 
 
+def _tiled_product(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """``matmul`` tile by tile in NumPy, which reads a transposed ``left`` and writes ``out`` without a copy."""
+    (n_rows, inner), n_columns = left.shape, right.shape[1]
+    if n_rows * right.size < ONE_THREAD:
+        return np.matmul(left, right, out)
+    width = n_columns if n_columns % _BLOCK else _BLOCK
+    most = ONE_THREAD // (inner * width)
+    height = n_rows if n_rows <= most else math.gcd(n_rows, 1 << max(most.bit_length() - 1, 0))
+    if height < 16 or n_rows * right.size > _TILED_LIMIT:
+        out[:] = matmul(left, right)
+    else:
+        blocks = np.ascontiguousarray(right.reshape(inner, -1, width).swapaxes(0, 1))
+        np.matmul(left.reshape(-1, 1, height, inner), blocks, out.reshape(-1, height, len(blocks), width).swapaxes(1, 2))
+    return out
+
+
 def _recurrence(
     matrices: list[np.ndarray], inputs: np.ndarray, n_sequences: int, workspace: _Workspace
 ) -> Callable[[int, int], np.ndarray]:
@@ -62,15 +81,21 @@ def _recurrence(
     n_twins, (width, n_columns) = len(matrices), matrices[0].shape
     block = n_columns if n_columns % _BLOCK else _BLOCK
     blocks = workspace.array("blocks", n_twins, n_columns // block, width, block)
+    if not matrices[0].flags.c_contiguous and matrices[0].size > _LARGE and n_sequences <= _FEW_SEQUENCES:
+        blocks = blocks.reshape(n_twins, -1, block, width).swapaxes(2, 3)  # Transposing would cost more than it gains.
     for own, matrix in zip(blocks, matrices, strict=True):
         own[:] = matrix.reshape(width, -1, block).swapaxes(0, 1)
     product = workspace.array("product", n_sequences * n_twins, n_columns)
     left, right = inputs.swapaxes(0, 1)[:, None], product.reshape(n_sequences, n_twins, -1, block).transpose(1, 2, 0, 3)
-    few_rows = ONE_THREAD // (width * block)
+    chunk = ONE_THREAD // (width * block)  # The most rows that NumPy takes at a time
 
     def multiply(start: int, count: int) -> np.ndarray:
-        if count <= few_rows:
+        if count <= chunk:
             np.matmul(left[:, :, start : start + count], blocks, right[:, :, :count])
+        elif count <= 3 * chunk:
+            for row in range(0, count, chunk):
+                end = min(row + chunk, count)
+                np.matmul(left[:, :, start + row : start + end], blocks, right[:, :, row:end])
         else:
             for twin, matrix in enumerate(matrices):
                 product[twin : count * n_twins : n_twins] = matmul(inputs[start : start + count, twin], matrix)
@@ -103,7 +128,7 @@ class _Twins:
         for k, layer in enumerate(layers):
             self._inputs[k, :, :-1] = inputs[k]
             weights = np.concatenate([layer.weight_ih.data.T, (layer.bias_ih.data + layer.bias_hh.data)[None]])
-            gates[k::n_twins] = matmul(self._inputs[k], weights, array("projected", n_rows, 4 * size))
+            _tiled_product(self._inputs[k], weights, gates[k::n_twins])
             hidden[k:first:n_twins], cell[k:first:n_twins] = initial[k]
 
         matrices = [layer.weight_hh.data.T for layer in layers]
@@ -162,10 +187,10 @@ class _Twins:
 
         own_gates = [d_gates[k::n_twins] for k in range(n_twins)]
         for k, layer in enumerate(layers):
-            d_weights = matmul(self._inputs[k].T, own_gates[k])
-            layer.weight_ih.grad[:] = d_weights[:-1].T
-            layer.bias_ih.grad[:] = layer.bias_hh.grad[:] = d_weights[-1]
-            matmul(own_gates[k].T, self._hidden[previous[:, k]], layer.weight_hh.grad)
+            d_weights = _tiled_product(own_gates[k].T, self._inputs[k], array("d_weights", 4 * size, self._inputs.shape[2]))
+            layer.weight_ih.grad[:] = d_weights[:, :-1]
+            layer.bias_ih.grad[:] = layer.bias_hh.grad[:] = d_weights[:, -1]
+            _tiled_product(own_gates[k].T, self._hidden.take(previous[:, k], 0), layer.weight_hh.grad)
         return own_gates
 
 

@@ -91,21 +91,21 @@ class MaskableRecurrentPolicy(recurrent.RecurrentActorCriticPolicy):
         return values, distribution.log_prob(actions), distribution.entropy()
 
     def get_distribution(  # type: ignore[override]
-        self, obs: th.Tensor, lstm_states: Any, episode_starts: th.Tensor, action_masks: Masks = None
+        self, obs: th.Tensor, lstm_states: tuple[th.Tensor, th.Tensor], episode_starts: th.Tensor, action_masks: Masks = None
     ) -> tuple[Distribution, Tensors]:
-        lstm_states = super().get_distribution(obs, lstm_states, episode_starts)[1]
-        return self._masked_distribution(action_masks), lstm_states
+        next_states = super().get_distribution(obs, lstm_states, episode_starts)[1]
+        return self._masked_distribution(action_masks), next_states
 
     def _predict(  # type: ignore[override]
         self,
         observation: th.Tensor,
-        lstm_states: Tensors,
+        lstm_states: tuple[th.Tensor, th.Tensor],
         episode_starts: th.Tensor,
         deterministic: bool = False,
         action_masks: Masks = None,
     ) -> tuple[th.Tensor, Tensors]:
-        distribution, lstm_states = self.get_distribution(observation, lstm_states, episode_starts, action_masks)
-        return distribution.get_actions(deterministic), lstm_states
+        distribution, next_states = self.get_distribution(observation, lstm_states, episode_starts, action_masks)
+        return distribution.get_actions(deterministic), next_states
 
     def predict(
         self,
@@ -120,9 +120,9 @@ class MaskableRecurrentPolicy(recurrent.RecurrentActorCriticPolicy):
         return super(MaskableRecurrentPolicy, handle).predict(observation, state, episode_start, deterministic)  # type: ignore[misc]
 
 
-class MaskableRecurrentCnnPolicy(MaskableRecurrentPolicy, recurrent.RecurrentActorCriticCnnPolicy):  # type: ignore[misc]
+class MaskableRecurrentCnnPolicy(MaskableRecurrentPolicy, recurrent.RecurrentActorCriticCnnPolicy):
     """The same for images."""
 
 
-class MaskableRecurrentMultiInputPolicy(MaskableRecurrentPolicy, recurrent.RecurrentMultiInputActorCriticPolicy):  # type: ignore[misc]
+class MaskableRecurrentMultiInputPolicy(MaskableRecurrentPolicy, recurrent.RecurrentMultiInputActorCriticPolicy):
     """The same for Dict observations."""

@@ -1,7 +1,5 @@
 """Action distributions that take a mask: one flag for each choice, which is two for each bit of a MultiBinary."""
 
-from typing import Any
-
 import numpy as np
 import torch as th
 from sb3_contrib.common.maskable import distributions as contrib
@@ -17,16 +15,16 @@ FORBIDDEN = -1e8
 class Masking(sb3.Distribution):
     """Goes before a distribution that has no mask of its own, and masks the output of ``action_net``."""
 
-    def proba_distribution(self, *args: th.Tensor, **kwargs: th.Tensor) -> Any:
+    def proba_distribution(self, *args: th.Tensor, **kwargs: th.Tensor) -> "Masking":
         self._arguments = (*args, *kwargs.values())
-        return super().proba_distribution(*self._arguments)  # type: ignore[misc]
+        return super().proba_distribution(*self._arguments)  # type: ignore[safe-super]
 
     def apply_masking(self, masks: Masks) -> None:
         """Forbid the choices whose flag is false, in place of those of any earlier mask."""
         out, *rest = self._arguments
         if masks is not None:
             out = self._masked(out, th.as_tensor(masks, dtype=th.bool, device=out.device).reshape(out.shape[0], -1))
-        super().proba_distribution(out, *rest)  # type: ignore[misc]
+        super().proba_distribution(out, *rest)  # type: ignore[safe-super]
 
     def _masked(self, out: th.Tensor, masks: th.Tensor) -> th.Tensor:
         return out.where(masks, FORBIDDEN)
@@ -61,7 +59,7 @@ class Unchecked(contrib.MaskableDistribution):
     def apply_masking(self, masks: Masks) -> None:
         for categorical in vars(self).get("distributions") or [vars(self)["distribution"]]:
             vars(categorical).pop("probs", None)
-        super().apply_masking(masks)  # type: ignore[misc]
+        super().apply_masking(masks)  # type: ignore[safe-super]
 
 
 class UncheckedCategorical(Unchecked, contrib.MaskableCategoricalDistribution):

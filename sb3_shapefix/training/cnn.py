@@ -40,7 +40,7 @@ class _OnednnProduct(th.autograd.Function):
         return th.from_numpy(onednn_linear(x.detach().numpy(), weight.detach().numpy()))
 
     @staticmethod
-    def backward(ctx: Any, grad: th.Tensor) -> tuple[th.Tensor, th.Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, grad: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         x, weight = ctx.saved_tensors
         return _OnednnProduct.apply(grad, weight.T), _OnednnProduct.apply(grad.T, x.T)
 

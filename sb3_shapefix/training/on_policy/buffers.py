@@ -1,6 +1,6 @@
 """Rollout buffers with action masks beyond sb3-contrib's: for mixed actions, and with LSTM states."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from sb3_shapefix.spaces.tree import categories
 from sb3_shapefix.type_aliases import TensorObservation
 
 
-def _allow_everything(buffer: Any) -> None:
+def _allow_everything(buffer: "MaskableRolloutBuffer | MaskableDictRolloutBuffer | _StoresMasks") -> None:
     space = buffer.action_space
     buffer.mask_dims = int((space.nvec if isinstance(space, MixedBox) else categories(space)[1]).sum())
     buffer.action_masks = np.ones((buffer.buffer_size, buffer.n_envs, buffer.mask_dims), np.float32)
@@ -55,22 +55,26 @@ class MaskableRecurrentSamples(NamedTuple):
 class _StoresMasks(RolloutBuffer):
     """Goes before a recurrent buffer."""
 
+    action_masks: np.ndarray
+    mask_dims: int
+    pad: Callable[..., th.Tensor]
+
     def reset(self) -> None:
         _allow_everything(self)
-        super().reset()  # type: ignore[misc]
+        super().reset()
 
-    def add(self: Any, *args: Any, action_masks: np.ndarray | None = None, **kwargs: Any) -> None:
+    def add(self, *args: Any, action_masks: np.ndarray | None = None, **kwargs: Any) -> None:
         if action_masks is not None:
             self.action_masks[self.pos] = action_masks.reshape(self.n_envs, self.mask_dims)
-        super().add(*args, **kwargs)  # type: ignore[misc]
+        super().add(*args, **kwargs)
 
-    def get(self: Any, batch_size: int | None = None) -> Iterator[Any]:
+    def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
         if self.full and not self.generator_ready:
             self.action_masks = self.swap_and_flatten(self.action_masks)
-        yield from super().get(batch_size)  # type: ignore[misc]
+        yield from super().get(batch_size)
 
-    def _get_samples(self: Any, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
-        samples = super()._get_samples(batch_inds, *args, **kwargs)  # type: ignore[misc]
+    def _get_samples(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
+        samples = super()._get_samples(batch_inds, *args, **kwargs)
         masks = self.pad(self.action_masks[batch_inds], padding_value=1.0).reshape(-1, self.mask_dims)
         return MaskableRecurrentSamples._make([*samples, masks])
 

@@ -67,7 +67,7 @@ class PredictMixin(KernelMixin, OnPolicyAlgorithm):
                 n_envs = batch_shape[0] if batch_shape else 1
                 state = lstm_state.checked_state(state, (shape[0], n_envs, shape[2]))
                 episode_start = lstm_state.checked_episode_start(episode_start, n_envs)
-            self._count_stateless(stateless and not np.all(episode_start))  # type: ignore[arg-type]
+            self._count_stateless(stateless and not np.all(episode_start))
         try:
             if kernel is None or not kernel.default_predict:
                 actions, state = stand_in(policy).predict(observation, state, episode_start, deterministic, **masks)

@@ -16,6 +16,7 @@ from sb3_shapefix.kernel.actor_critic import ActorCritic, Evaluation
 from sb3_shapefix.kernel.finite import NonFinite
 from sb3_shapefix.kernel.translate import Translator
 from sb3_shapefix.networks.inputs import PolicyInputs, as_tensors
+from sb3_shapefix.training.divergence import is_non_finite
 from sb3_shapefix.training.losses.actor_critic import Figures, ValueLoss
 from sb3_shapefix.training.on_policy.learners import Learner
 from sb3_shapefix.training.on_policy.minibatches import Minibatch, minibatches
@@ -69,7 +70,9 @@ class TrpoUpdateMixin(OnPolicyMixin):
             try:
                 actor_parameters, *figures = self._natural_step(batch)
             except (NonFinite, ValueError) as error:
-                raise self._explain(error, batch, {}) from error.__cause__
+                if not is_non_finite(error):
+                    raise
+                raise self._diverged(error, batch, {}) from error
             steps.append(figures)
         learner, loss = self._prepared_learner() or self._autograd_critic(actor_parameters), ValueLoss()
         value_losses = [

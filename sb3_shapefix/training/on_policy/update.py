@@ -24,7 +24,7 @@ from sb3_shapefix.training.on_policy.rollout import RolloutMixin
 from sb3_shapefix.training.optimizers import KernelOptimizer
 
 # Beyond this many activations in one layer, torch's threads gain more than its dispatch costs.
-_ACTIVATION_LIMIT = 2**19
+_ACTIVATION_LIMIT = 2**21
 
 
 class OnPolicyMixin(RolloutMixin, PredictMixin):
@@ -42,7 +42,7 @@ class OnPolicyMixin(RolloutMixin, PredictMixin):
         kernel = translate_actor_critic(translator)
         n_rows = min(vars(self).get("batch_size") or math.inf, self.n_steps * self.n_envs)
         widest = max(len(weight.data) for weight in translator.weights)
-        translator.require(n_rows * widest <= _ACTIVATION_LIMIT, f"minibatches of {n_rows} rows, where it is faster")
+        translator.require(n_rows * widest <= _ACTIVATION_LIMIT, f"minibatches as large as {n_rows} rows")
         return self._learner_from(kernel, translator)
 
     def _learner_from(self, kernel: ActorCritic, translator: Translator) -> Learner:
@@ -84,14 +84,13 @@ class OnPolicyMixin(RolloutMixin, PredictMixin):
                 evaluation.backward(*gradients)
                 learner.optimizer.step(max_grad_norm)
         except (NonFinite, ValueError) as error:
+            if not is_non_finite(error):
+                raise
             results = {"values": evaluation.values, "log-probabilities": evaluation.log_prob} if evaluation else {}
-            raise self._explain(error, batch, {**results, **figures}) from error.__cause__
+            raise self._diverged(error, batch, {**results, **figures}) from error
         return figures
 
-    def _explain(self, error: Exception, batch: Minibatch, results: dict[str, object]) -> Exception:
-        """``error`` itself, or one that traces it back if it comes from NaN or infinity."""
-        if not is_non_finite(error):
-            return error
+    def _diverged(self, error: Exception, batch: Minibatch, results: dict[str, object]) -> Exception:
         data = {"observations": batch.inputs.obs, "rewards": self.rollout_buffer.rewards, **batch._asdict()}
         inputs = {f"the rollout's {name}": value for name, value in data.items() if name != "inputs"}
         return diverged(self, "train", error, inputs, {f"the {name}": value for name, value in results.items()})

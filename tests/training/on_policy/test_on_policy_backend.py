@@ -180,3 +180,13 @@ def test_a_class_between_ours_and_upstream_s_is_not_skipped(name):
     model = learn(make(type("Both", (OURS[name], type("Theirs", (UPSTREAM[name],), methods)), {})), 1)
     model.predict(OBS)
     assert calls == set(methods) and model.backend.updates == "torch"
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_nan_in_a_rollout_is_named_and_changes_nothing(name):
+    model = learn(make(OURS[name]), 1)
+    before = model.policy.parameters_to_vector()
+    model.rollout_buffer.advantages[:] = np.nan
+    with pytest.raises(DivergenceError, match=rf"{name}.train\(\) .* the rollout's advantages"):
+        model.train()
+    np.testing.assert_array_equal(model.policy.parameters_to_vector(), before)

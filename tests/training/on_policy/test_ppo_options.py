@@ -40,6 +40,8 @@ KERNEL = {
     "no gradient clipping": {"max_grad_norm": 1e9},
     "other coefficients": {"gamma": 0.9, "gae_lambda": 0.7, "vf_coef": 0.1},
     "relu": {"net": {"activation_fn": nn.ReLU, "net_arch": {"pi": [7], "vf": [5, 4, 3]}}},
+    "elu": {"net": {"activation_fn": nn.ELU}, "act": box(2), "use_sde": True},
+    "adamw": {"net": {"optimizer_class": th.optim.AdamW, "optimizer_kwargs": {"eps": 1e-5}}},
     "no hidden layer": {"net": {"net_arch": []}},
     "long episodes": {"ends": 0.0},
     "one-step episodes": {"ends": 1.0},
@@ -140,6 +142,12 @@ def test_a_shared_extractor_with_weights(name):
     assert match(name, net={"features_extractor_class": Extractor}).backend.updates == "torch"
 
 
+@pytest.mark.parametrize("name", NAMES + OTHERS)
+@pytest.mark.parametrize("callback", [None, lambda *scopes: True], ids=["unwatched", "watched"])
+def test_a_rollout_longer_than_the_critic_s_batches(name, callback):
+    assert match(name, lambda model: learn(model, callback=callback), n_steps=48).backend.updates == "kernel"
+
+
 @pytest.mark.parametrize("case", LSTMS)
 def test_lstm_options(case, either_way):
     covered = "lstm_kwargs" not in LSTMS[case]
@@ -162,6 +170,15 @@ def test_the_routes_of_wide_networks(name, monkeypatch):
     monkeypatch.setattr(optimizers, "_SHORT_VECTOR", 0)
     monkeypatch.setattr(unroll, "ONE_THREAD", 0)
     assert match(name, act=box(2)).backend.updates == "kernel"
+
+
+@pytest.mark.parametrize("onednn", [True, False])
+@pytest.mark.parametrize(("n_envs", "n_steps", "ends"), [(2, 64, 0.05), (32, 4, 0.2), (3, 43, 0.1)])
+def test_the_routes_of_a_default_lstm(n_envs, n_steps, ends, onednn, monkeypatch):
+    monkeypatch.setattr(th.backends.mkldnn, "enabled", onednn)
+    settings = {"n_envs": n_envs, "n_steps": n_steps, "batch_size": None, "ends": ends, "learning_rate": 3e-4}
+    model = match("RecurrentPPO", lambda model: learn(model, 1), policy_kwargs=None, **settings)
+    assert model.backend.updates == "kernel"
 
 
 @pytest.mark.parametrize("name", NAMES)
