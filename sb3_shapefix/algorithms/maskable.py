@@ -24,6 +24,8 @@ SelfModel = TypeVar("SelfModel", bound="MaskableRecurrentPPO")
 class MaskableMixin(BaseMixin):
     """Reads the masks that ``predict`` is given."""
 
+    _maskable: ClassVar[bool] = True
+
     def predict(
         self,
         observation: Any,

@@ -39,6 +39,7 @@ class Decision(NamedTuple):
     :param actions: ``(n_rows, n_columns)``
     :param out: The output of ``action_net``, masked
     :param latent: Its input
+    :param unmasked: Its output as it was
     :param state: The next state of the actor's LSTM
     """
 
@@ -46,6 +47,7 @@ class Decision(NamedTuple):
     features: np.ndarray
     out: np.ndarray
     latent: np.ndarray
+    unmasked: np.ndarray
     state: LstmState | None
 
 
@@ -91,7 +93,7 @@ class ActorCritic:
         if inputs.masks is not None:
             out = self._masked(out, inputs.masks)[0]
         actions = self.head.mode(out) if deterministic else self.head.sample(out, latent)
-        return Decision(actions, features, out, latent, state)
+        return Decision(actions, features, out, latent, trace[-1], state)
 
     def critic_input(
         self, inputs: PolicyInputs, decision: Decision | None = None

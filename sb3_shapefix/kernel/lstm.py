@@ -12,12 +12,8 @@ from sb3_shapefix.type_aliases import LstmState
 
 @lru_cache(maxsize=64)
 def _scale_and_shift(n_rows: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """
-    sigmoid(x) = tanh(x / 2) / 2 + 1 / 2, so one tanh serves all four gates.
-
-    A few rows get arrays of their own shape, as it takes NumPy longer to broadcast than to multiply.
-    """
-    scale = np.tile(np.array([0.5, 0.5, 1, 0.5], np.float32).repeat(size), (n_rows if n_rows * size <= 4096 else 1, 1))
+    """sigmoid(x) = tanh(x / 2) / 2 + 1 / 2, so one tanh serves all four gates."""
+    scale = np.tile(np.array([0.5, 0.5, 1, 0.5], np.float32).repeat(size), (n_rows, 1))
     return scale, 1 - scale
 
 
@@ -34,7 +30,8 @@ class LstmLayer:
     ) -> None:
         """Activate ``gates`` in place, and fill in the new state and the tanh of the new cell."""
         enter, forget, candidate, output = self.gates
-        scale, shift = _scale_and_shift(len(gates), self.size)
+        # On a few rows, it would take NumPy longer to broadcast than to multiply.
+        scale, shift = _scale_and_shift(len(gates) if len(gates) <= 32 else 1, self.size)
         gates *= scale
         np.tanh(gates, gates)
         gates *= scale

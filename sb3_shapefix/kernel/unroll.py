@@ -66,7 +66,9 @@ def _tiled_product(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> np.n
         out[:] = matmul(left, right)
     else:
         blocks = np.ascontiguousarray(right.reshape(inner, -1, width).swapaxes(0, 1))
-        np.matmul(left.reshape(-1, 1, height, inner), blocks, out.reshape(-1, height, len(blocks), width).swapaxes(1, 2))
+        np.matmul(
+            left.reshape(-1, 1, height, inner), blocks, out.reshape(-1, height, len(blocks), width).swapaxes(1, 2)
+        )
     return out
 
 
@@ -187,7 +189,9 @@ class _Twins:
 
         own_gates = [d_gates[k::n_twins] for k in range(n_twins)]
         for k, layer in enumerate(layers):
-            d_weights = _tiled_product(own_gates[k].T, self._inputs[k], array("d_weights", 4 * size, self._inputs.shape[2]))
+            d_weights = _tiled_product(
+                own_gates[k].T, self._inputs[k], array("d_weights", 4 * size, self._inputs.shape[2])
+            )
             layer.weight_ih.grad[:] = d_weights[:, :-1]
             layer.bias_ih.grad[:] = layer.bias_hh.grad[:] = d_weights[:, -1]
             _tiled_product(own_gates[k].T, self._hidden.take(previous[:, k], 0), layer.weight_hh.grad)

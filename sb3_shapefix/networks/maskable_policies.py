@@ -91,7 +91,11 @@ class MaskableRecurrentPolicy(recurrent.RecurrentActorCriticPolicy):
         return values, distribution.log_prob(actions), distribution.entropy()
 
     def get_distribution(  # type: ignore[override]
-        self, obs: th.Tensor, lstm_states: tuple[th.Tensor, th.Tensor], episode_starts: th.Tensor, action_masks: Masks = None
+        self,
+        obs: th.Tensor,
+        lstm_states: tuple[th.Tensor, th.Tensor],
+        episode_starts: th.Tensor,
+        action_masks: Masks = None,
     ) -> tuple[Distribution, Tensors]:
         next_states = super().get_distribution(obs, lstm_states, episode_starts)[1]
         return self._masked_distribution(action_masks), next_states

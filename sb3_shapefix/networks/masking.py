@@ -1,5 +1,7 @@
 """Action distributions that take a mask: one flag for each choice, which is two for each bit of a MultiBinary."""
 
+from typing import Any
+
 import numpy as np
 import torch as th
 from sb3_contrib.common.maskable import distributions as contrib
@@ -15,7 +17,7 @@ FORBIDDEN = -1e8
 class Masking(sb3.Distribution):
     """Goes before a distribution that has no mask of its own, and masks the output of ``action_net``."""
 
-    def proba_distribution(self, *args: th.Tensor, **kwargs: th.Tensor) -> "Masking":
+    def proba_distribution(self, *args: th.Tensor, **kwargs: th.Tensor) -> Any:
         self._arguments = (*args, *kwargs.values())
         return super().proba_distribution(*self._arguments)  # type: ignore[safe-super]
 

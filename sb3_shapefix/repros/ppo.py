@@ -109,7 +109,7 @@ def state_of_another_size(library: Library) -> str:
 
 @scenario(
     "recurrent-no-state",
-    title="Recurrent predict in a loop, with neither state nor episode_start",
+    title="Recurrent predict in a loop, without the state that it returned",
     upstream="Drops the memory at every step, in silence",
     ours="One warning that shows the right loop",
     symptom="wrong: 0 warning",
@@ -118,7 +118,7 @@ def dropped_state(library: Library) -> str:
     model = small(library, "RecurrentPPO", Toy())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for _ in range(5):
-            model.predict(np.zeros(3, np.float32))
+        for step in range(5):
+            model.predict(np.zeros(3, np.float32), episode_start=np.array([step == 0]))
     count = sum("state=state" in str(warning.message) for warning in caught)
     return judge(count == 1, f"{count} warning(s) in 5 calls")

@@ -8,9 +8,10 @@ import torch as th
 from gymnasium import spaces
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.distributions import DiagGaussianDistribution, StateDependentNoiseDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 
-from sb3_shapefix.kernel.actor_critic import ActorCritic
+from sb3_shapefix.kernel.actor_critic import ActorCritic, Decision
 from sb3_shapefix.kernel.finite import finite
 from sb3_shapefix.kernel.lstm import restart
 from sb3_shapefix.networks.inputs import PolicyInputs, as_tensors
@@ -90,6 +91,19 @@ class TorchActor:
         """Complete the buffer after the last step."""
 
 
+def _show_decision(policy: ActorCriticPolicy, decision: Decision, masks: np.ndarray | None) -> None:
+    """Set ``policy.action_dist`` to that of ``decision``. It runs no layer, as the policy may have changed since."""
+    distribution: Any = policy.action_dist
+    arguments = [th.from_numpy(decision.unmasked)]
+    if isinstance(distribution, DiagGaussianDistribution | StateDependentNoiseDistribution):
+        arguments.append(policy.log_std.detach().to(arguments[0]))
+    if isinstance(distribution, StateDependentNoiseDistribution):
+        arguments.append(th.from_numpy(decision.latent))
+    distribution.proba_distribution(*arguments)
+    if masks is not None:
+        distribution.apply_masking(masks)
+
+
 class KernelActor(TorchActor):
     """Computes in NumPy. Its tensors are views, so a callback's edits to them count as they do upstream."""
 
@@ -104,21 +118,16 @@ class KernelActor(TorchActor):
     def _distribution(self) -> DeferredDistribution:
         return DeferredDistribution(self.policy.action_dist)
 
-    def _refresh_distribution(self, latent: np.ndarray, masks: np.ndarray | None) -> None:
-        distribution: Any = self.policy._get_action_dist_from_latent(th.from_numpy(latent))
-        if masks is not None:
-            distribution.apply_masking(masks)
-
     def act(self, inputs: PolicyInputs) -> Step:
         kernel = self.kernel
-        actions, _, out, latent, actor_state = decision = kernel.decide(inputs)
+        actions, _, out, latent, _, actor_state = decision = kernel.decide(inputs)
         critic_input, critic_state = kernel.critic_input(inputs, decision)
         values, log_probs = (
             th.from_numpy(kernel.values(critic_input)),
             th.from_numpy(kernel.log_prob(out, latent, actions)),
         )
         state = _state_tensors(actor_state, critic_state) if actor_state and critic_state else None
-        self._distribution.defer(partial(self._refresh_distribution, latent, inputs.masks))
+        self._distribution.defer(partial(_show_decision, self.policy, decision, inputs.masks))
         return Step(as_tensors(inputs.obs, _CPU), actions.reshape(self.action_shape), values, log_probs, state)
 
     def predict_values(self, inputs: PolicyInputs) -> th.Tensor:
@@ -157,7 +166,7 @@ class BatchingActor(KernelActor):
         self._waiting: list[tuple[np.ndarray, ...]] = []
 
     def act(self, inputs: PolicyInputs) -> Step:
-        actions, _, out, latent, actor_state = decision = self.kernel.decide(inputs)
+        actions, _, out, latent, _, actor_state = decision = self.kernel.decide(inputs)
         critic_input, critic_state = self.kernel.critic_input(inputs, decision)
         self._waiting.append((critic_input, out, latent, actions))
         state = _state_tensors(actor_state, critic_state) if actor_state and critic_state else None

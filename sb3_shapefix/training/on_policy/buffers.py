@@ -79,11 +79,11 @@ class _StoresMasks(RolloutBuffer):
         return MaskableRecurrentSamples._make([*samples, masks])
 
 
-class MaskableRecurrentBuffer(_StoresMasks, RecurrentRolloutBuffer):  # type: ignore[misc]
+class MaskableRecurrentBuffer(_StoresMasks, RecurrentRolloutBuffer):
     """sb3-contrib's recurrent buffer, with the masks of each step."""
 
 
-class MaskableRecurrentDictBuffer(_StoresMasks, RecurrentDictRolloutBuffer):  # type: ignore[misc]
+class MaskableRecurrentDictBuffer(_StoresMasks, RecurrentDictRolloutBuffer):
     """The same for Dict observations."""
 
 

@@ -9,7 +9,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 
 from sb3_shapefix.networks.inputs import PolicyInputs
 from sb3_shapefix.overrides import runs_library_code
-from sb3_shapefix.training.on_policy.buffers import MASKABLE_BUFFERS, RECURRENT_BUFFERS
+from sb3_shapefix.training.on_policy.buffers import RECURRENT_BUFFERS
 
 
 class Minibatch(NamedTuple):
@@ -23,10 +23,10 @@ class Minibatch(NamedTuple):
     returns: np.ndarray
 
 
-def _gather(buffer: Any, rows: np.ndarray, env_change: np.ndarray | None = None) -> Minibatch:
+def _gather(buffer: Any, masked: bool, rows: np.ndarray, env_change: np.ndarray | None = None) -> Minibatch:
     obs = buffer.observations
     obs = {key: value.take(rows, 0) for key, value in obs.items()} if isinstance(obs, dict) else obs.take(rows, 0)
-    masks = buffer.action_masks.take(rows, 0) if isinstance(buffer, MASKABLE_BUFFERS) else None
+    masks = buffer.action_masks.take(rows, 0) if masked else None
     inputs = PolicyInputs(obs, masks=masks)
     if env_change is not None:
         episode_starts = buffer.episode_starts.take(rows)
@@ -42,17 +42,19 @@ def _gather(buffer: Any, rows: np.ndarray, env_change: np.ndarray | None = None)
 
 
 @cache
-def _gathering_class(buffer_class: type) -> type:
+def _gathering_class(buffer_class: type, masked: bool) -> type:
     """Its ``get`` shuffles as ever, and leaves the gathering to us."""
-    return type(buffer_class.__name__, (buffer_class,), {"_get_samples": _gather})
+    return type(
+        buffer_class.__name__, (buffer_class,), {"_get_samples": lambda self, *rows: _gather(self, masked, *rows)}
+    )
 
 
-def _from_samples(buffer: RolloutBuffer, samples: Any) -> Minibatch:
+def _from_samples(buffer: RolloutBuffer, masked: bool, samples: Any) -> Minibatch:
     """Convert what a custom buffer yields, and drop its padding."""
     real = samples.mask > 1e-8 if isinstance(buffer, RECURRENT_BUFFERS) else slice(None)
     obs = samples.observations
     obs = {key: value[real] for key, value in obs.items()} if isinstance(obs, dict) else obs[real]
-    masks = samples.action_masks[real].numpy(force=True) if isinstance(buffer, MASKABLE_BUFFERS) else None
+    masks = samples.action_masks[real].numpy(force=True) if masked else None
     inputs = PolicyInputs(obs, masks=masks)
     if not isinstance(real, slice):
         state = [[part.numpy(force=True) for part in side] for side in samples.lstm_states]
@@ -64,10 +66,10 @@ def _from_samples(buffer: RolloutBuffer, samples: Any) -> Minibatch:
     return Minibatch(inputs, actions.reshape(len(actions), -1), *columns)
 
 
-def minibatches(buffer: RolloutBuffer, batch_size: int | None) -> Iterator[Minibatch]:
-    """One epoch over ``buffer``."""
+def minibatches(buffer: RolloutBuffer, batch_size: int | None, masked: bool = False) -> Iterator[Minibatch]:
+    """One epoch over ``buffer``, with its action masks if ``masked``."""
     if not runs_library_code(buffer, "get", "_get_samples", "to_torch", "swap_and_flatten"):
-        return (_from_samples(buffer, samples) for samples in buffer.get(batch_size))
-    handle: Any = object.__new__(_gathering_class(type(buffer)))
+        return (_from_samples(buffer, masked, samples) for samples in buffer.get(batch_size))
+    handle: Any = object.__new__(_gathering_class(type(buffer), masked))
     handle.__dict__ = vars(buffer)
     return handle.get(batch_size)

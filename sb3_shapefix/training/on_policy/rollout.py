@@ -1,7 +1,7 @@
 """The rollouts of every on-policy algorithm."""
 
 from copy import deepcopy
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
@@ -12,7 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_shapefix.errors import EnvContractError
+from sb3_shapefix.errors import EnvContractError, InputError
 from sb3_shapefix.kernel.finite import NonFinite
 from sb3_shapefix.kernel.translate_actor_critic import translate_actor_critic
 from sb3_shapefix.networks.inputs import PolicyInputs
@@ -27,8 +27,9 @@ from sb3_shapefix.type_aliases import Observation
 
 
 class RolloutMixin(KernelMixin, OnPolicyAlgorithm):
-    """Collects upstream's rollouts, number for number. The kind of buffer says whether there are masks or an LSTM."""
+    """Collects upstream's rollouts, number for number. A recurrent buffer brings LSTM states."""
 
+    _maskable: ClassVar[bool] = False
     _last_obs: Observation
     _last_lstm_states: Any
 
@@ -37,7 +38,7 @@ class RolloutMixin(KernelMixin, OnPolicyAlgorithm):
         kernel = self._actor_cache.get(self.policy, translate_actor_critic)
         if previous and previous.kernel is kernel and previous.policy is self.policy:
             return previous
-        settings = self.policy, buffer, isinstance(buffer, MASKABLE_BUFFERS)
+        settings = self.policy, buffer, self._maskable
         if kernel is None:
             return TorchActor(*settings)
         watched = observed or not runs_library_code(buffer, "add")
@@ -52,10 +53,15 @@ class RolloutMixin(KernelMixin, OnPolicyAlgorithm):
         use_masking: bool = True,
     ) -> bool:
         """Fill ``rollout_buffer``, or return False if ``callback`` stops it. Callbacks find upstream's local names."""
-        maskable = isinstance(rollout_buffer, MASKABLE_BUFFERS)
+        maskable = self._maskable
         if not is_library_function(super().collect_rollouts):  # A user's class stands between ours and upstream's.
             return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps, *[use_masking] * maskable)
         assert self._last_obs is not None and self._last_episode_starts is not None, "learn() resets the env first"
+        if maskable and not isinstance(rollout_buffer, MASKABLE_BUFFERS):
+            raise InputError(
+                f"{type(self).__name__} got a {type(rollout_buffer).__name__}, which stores no action masks. Subclass "
+                "the buffer that it makes by default."
+            )
         use_masking = use_masking and maskable
         if use_masking and not is_masking_supported(env):
             raise EnvContractError(

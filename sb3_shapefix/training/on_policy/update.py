@@ -126,7 +126,7 @@ class PpoUpdateMixin(OnPolicyMixin):
         history: list[Figures] = []
         for epoch in range(self.n_epochs):
             epoch_start = len(history)
-            for batch in minibatches(self.rollout_buffer, self.batch_size):
+            for batch in minibatches(self.rollout_buffer, self.batch_size, self._maskable):
                 history.append(last := self._step(learner, loss, batch, self.max_grad_norm))
                 if loss.stops(last):
                     break

@@ -1,7 +1,9 @@
 """Masks with an LSTM and with mixed actions, and actions with a OneOf."""
 
+import copy
 import io
 import math
+import pickle
 
 import gymnasium as gym
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+from stable_baselines3.common.buffers import RolloutBuffer
 from torch import nn
 from twins import OURS, UPSTREAM, assert_same, box, learn, make, outcome
 
@@ -99,6 +102,27 @@ def test_a_custom_policy_and_buffer_get_padded_masks():
 def test_a_policy_without_masks_is_refused():
     with pytest.raises(InputError, match="subclass of MaskableRecurrentPolicy"):
         make(MaskableRecurrentPPO, policy=RecurrentActorCriticPolicy)
+
+
+def test_a_buffer_without_masks_is_refused():
+    with pytest.raises(InputError, match="RolloutBuffer, which stores no action masks"):
+        learn(make(OURS["MaskablePPO"], rollout_buffer_class=RolloutBuffer))
+
+
+@pytest.mark.parametrize("name", MASKABLE)
+@pytest.mark.parametrize("act", [spaces.MultiBinary(2), MIXED], ids=["bits", "mixed"])
+def test_a_policy_on_its_own_keeps_its_head(name, act, tmp_path):
+    net = {"log_std_init": -1} if act is MIXED else {}
+    policy = learn(make(OURS[name], act=act, net=net), 1, callback=lambda *scopes: True).policy
+    policy.save(tmp_path / "policy")
+    masks = np.array([0, 1, 1, 0] if act is not MIXED else [0, 0, 1, 1, 0, 0, 1, 0, 0], bool)
+    for twin in (
+        type(policy).load(tmp_path / "policy", "cpu"),
+        pickle.loads(pickle.dumps(policy)),
+        copy.deepcopy(policy),
+    ):
+        np.testing.assert_array_equal(twin.parameters_to_vector(), policy.parameters_to_vector())
+        assert twin.predict(OBS, action_masks=masks)[0][-2:].tolist() == ([0, 1] if act is MIXED else [1, 0])
 
 
 class Cue(gym.Env):

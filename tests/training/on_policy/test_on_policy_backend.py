@@ -106,6 +106,11 @@ def test_a_callback_finds_the_distribution_of_its_step(name, settings):
         th.testing.assert_close(ours[1:], theirs[1:])
 
 
+def test_a_policy_can_change_after_a_watched_rollout():
+    policy = learn(make(OURS["PPO"], act=box(2)), 1, callback=lambda *scopes: True).policy.double()
+    assert policy.action_dist.mode().shape == (3, 2)
+
+
 def test_ppo_loads_a_recurrent_checkpoint():
     file, runs = io.BytesIO(), []
     make(UPSTREAM["RecurrentPPO"], act=box(2)).save(file)
