@@ -32,6 +32,8 @@ RECORDED = 200  # steps of each env, which are repeated to fill a buffer
 class Reach(gym.Env):
     """FetchReach's shapes, episode length and methods, without its physics."""
 
+    length = 50
+
     def __init__(self) -> None:
         sizes = {"observation": 10, "achieved_goal": 3, "desired_goal": 3}
         self.observation_space = spaces.Dict({key: spaces.Box(-np.inf, np.inf, (n,)) for key, n in sizes.items()})
@@ -55,7 +57,17 @@ class Reach(gym.Env):
     def step(self, action: np.ndarray) -> Any:
         self.t, self.state = self.t + 1, self.state + 0.05 * np.resize(action, 10)
         pair = self.state[:3], self.goal, {}
-        return self._observe(), float(self.compute_reward(*pair)), self.compute_terminated(*pair), self.t == 50, {}
+        return (
+            self._observe(),
+            float(self.compute_reward(*pair)),
+            self.compute_terminated(*pair),
+            self.t == self.length,
+            {},
+        )
+
+
+class ShortReach(Reach):
+    length = 6
 
 
 class EpisodicReach(Reach):
@@ -94,6 +106,7 @@ CASES = [
     Case("64 envs", size=64 * RECORDED, n_envs=64),
     Case("ends at the goal, 8 envs", EpisodicReach, 16_000, 8),
     Case("VecNormalize", venv=_normalized),
+    Case("VecNormalize, episodes of 6 steps", ShortReach, venv=_normalized),
     Case("SubprocVecEnv, 2 envs", n_envs=2, venv=vec_env.SubprocVecEnv),
     Case("copy_info_dict", settings={"copy_info_dict": True}),
     Case("a RewardWrapper", lambda: gym.wrappers.TransformReward(Reach(), lambda reward: 10 * float(reward))),

@@ -1,20 +1,21 @@
 """What hindsight replay needs from the algorithm, because a buffer cannot do it alone."""
 
+from collections.abc import Callable
 from typing import Any
 
 from stable_baselines3 import HerReplayBuffer as UpstreamBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import GymEnv, RolloutReturn
+from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_shapefix.algorithms.base import BaseMixin
 from sb3_shapefix.algorithms.files import PathOrFile
 from sb3_shapefix.errors import HindsightError
 from sb3_shapefix.her.buffer import HerReplayBuffer
-from sb3_shapefix.her.goal_function import GoalCallable
-from sb3_shapefix.her.wrappers.pipeline import REWARD, TERMINATED
+from sb3_shapefix.her.relabel import FUNCTION_NAMES
 
-# Checkpoints keep the user's functions under this name, as upstream's buffer would refuse them as arguments.
-_SAVED_FUNCTIONS = "hindsight_functions"
+# Checkpoints keep these arguments under another name, as upstream's buffer would refuse them.
+_OWN_ARGUMENTS = (*FUNCTION_NAMES, "n_steps", "gamma")
+_SAVED_ARGUMENTS = "hindsight_functions"
 
 
 class HindsightMixin(BaseMixin, OffPolicyAlgorithm):
@@ -23,14 +24,14 @@ class HindsightMixin(BaseMixin, OffPolicyAlgorithm):
     def _uses_hindsight(self) -> bool:
         return isinstance(self.replay_buffer_class, type) and issubclass(self.replay_buffer_class, UpstreamBuffer)
 
-    def _given_functions(self) -> dict[str, GoalCallable]:
-        return {name: call for name, call in self.replay_buffer_kwargs.items() if name in (REWARD, TERMINATED)}
+    def _given_functions(self) -> dict[str, Callable]:
+        return {name: call for name, call in self.replay_buffer_kwargs.items() if name in FUNCTION_NAMES}
 
     def _setup_model(self) -> None:
         if self.replay_buffer_class is UpstreamBuffer:
             self.replay_buffer_class = HerReplayBuffer
         if self._uses_hindsight():
-            self.replay_buffer_kwargs = {**vars(self).pop(_SAVED_FUNCTIONS, {}), **self.replay_buffer_kwargs}
+            self.replay_buffer_kwargs = {**vars(self).pop(_SAVED_ARGUMENTS, {}), **self.replay_buffer_kwargs}
             if self.env is None and self.replay_buffer is None:  # upstream would refuse, though inference needs none
                 build: Any = self.replay_buffer_class
                 settings = {"device": self.device, "n_envs": self.n_envs, **self.replay_buffer_kwargs, "env": None}
@@ -46,37 +47,14 @@ class HindsightMixin(BaseMixin, OffPolicyAlgorithm):
                 self.replay_buffer.env = None  # a subclass of upstream's refuses a second env
             self.replay_buffer.set_env(self.env)
 
-    def _setup_learn(
-        self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
-    ) -> Any:
-        if isinstance(self.replay_buffer, HerReplayBuffer) and (reset_num_timesteps or self._last_obs is None):
-            self.replay_buffer.end_episodes()
-        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
-
-    def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
-        complete = False
-        try:
-            rollout = super().collect_rollouts(*args, **kwargs)
-            complete = rollout.continue_training
-            return rollout
-        finally:
-            if not complete and isinstance(self.replay_buffer, HerReplayBuffer):
-                # The env has made a step that was not stored, so a resumed run has to begin with a reset.
-                self._last_obs = None
-
-    def train(self, *args: Any, **kwargs: Any) -> None:
-        if not isinstance(self.replay_buffer, HerReplayBuffer) or self.replay_buffer.can_sample:
-            super().train(*args, **kwargs)
-
     def _saved_attributes(self) -> dict[str, Any]:
         attributes = super()._saved_attributes()
         if self.replay_buffer_class is HerReplayBuffer:
             # The checkpoint names upstream's buffer, so that it loads without this package.
-            functions = self._given_functions()
-            settings = {name: value for name, value in self.replay_buffer_kwargs.items() if name not in functions}
+            settings = dict(self.replay_buffer_kwargs)
+            if own := {name: settings.pop(name) for name in _OWN_ARGUMENTS if name in settings}:
+                attributes[_SAVED_ARGUMENTS] = own
             attributes.update(replay_buffer_class=UpstreamBuffer, replay_buffer_kwargs=settings)
-            if functions:
-                attributes[_SAVED_FUNCTIONS] = functions
         return attributes
 
     def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:

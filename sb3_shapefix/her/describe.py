@@ -14,10 +14,11 @@ from sb3_shapefix.envs.dummy import DummyVecEnv
 from sb3_shapefix.envs.remote import layers
 from sb3_shapefix.errors import ShapefixError, ShapefixWarning
 from sb3_shapefix.her.buffer import HerReplayBuffer
+from sb3_shapefix.her.observation import GoalColumns
 from sb3_shapefix.her.relabel import Relabeller
-from sb3_shapefix.her.wrappers.pipeline import has_goals
+from sb3_shapefix.her.wrappers.trace import has_goals
 
-_EPISODES = 10
+_EPISODES = 20
 _STEPS = 600
 
 
@@ -43,7 +44,7 @@ def _play(venv: VecEnv, buffer: HerReplayBuffer, seed: int) -> None:
 
 
 def _lines(relabeller: Relabeller, env: gym.Env) -> list[str]:
-    reward, ends = relabeller.reward, relabeller.ends
+    reward, ends = relabeller.reward, relabeller.termination
     undone = [wrapping.name for wrapping in reward.pipeline.wrappings]
     lines = [
         f"goals: {' '.join(str(reward.pipeline.inner.achieved.tree).split())}"
@@ -53,14 +54,18 @@ def _lines(relabeller: Relabeller, env: gym.Env) -> list[str]:
     if wrappers := [type(layer).__name__ for layer in layers(env) if isinstance(layer, gym.RewardWrapper)]:
         lines[-1] += f", then {', '.join(reversed(wrappers))}"
     lines.append(f"infos: {'kept, as they are read' if relabeller.reads_info else 'not read, so not kept'}")
-    if ends.function_ends:
+    if isinstance(relabeller.observation, GoalColumns):
+        for key, slopes in relabeller.observation.slopes.items():
+            lines.append(f"observation[{key!r}]: columns {np.flatnonzero(slopes.any(axis=0)).tolist()} follow the goal")
+    if ends.reach is not None:
+        place = f"within {ends.reach:.4g} of" if ends.reach else "equal to"
+        rule = f"where the reward is {place} that of a reached goal, as real episodes show; other ends stay"
+    elif ends.function_ends:
         rule = "by compute_terminated; other ends stay"
-    elif ends.ends_on_success:
-        rule = f"where the reward is {ends.success_reward:g}, as real episodes show; other ends stay"
-    elif ends.undecided and ends.success_reward is not None:
-        rule = f"as they were, until a real episode ends with the reward of a reached goal, {ends.success_reward:g}"
+    elif ends.is_known:
+        rule = "as they were, as episodes go on at a reached goal"
     else:
-        rule = "as they were, as a reached goal is not seen to end an episode"
+        rule = "as they were, until a real episode ends at its goal"
     return [*lines, f"ends: {rule}"]
 
 

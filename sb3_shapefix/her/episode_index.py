@@ -6,7 +6,7 @@ from stable_baselines3.her.goal_selection_strategy import GoalSelectionStrategy
 from sb3_shapefix.errors import HindsightError
 
 
-class NoEpisodeError(HindsightError, RuntimeError):
+class EmptyBufferError(HindsightError, RuntimeError):
     """Also a RuntimeError, which is what upstream raises."""
 
 
@@ -24,19 +24,31 @@ class EpisodeIndex:
         self.starts, self.lengths, self.open_starts = starts, lengths, open_starts
         self.n_rows, self.n_envs = starts.shape
 
-    def open_lengths(self, pos: int) -> np.ndarray:
-        return (pos - self.open_starts) % self.n_rows
+    @classmethod
+    def of(cls, dones: np.ndarray, pos: int, size: int) -> "EpisodeIndex":
+        """The index of the episodes that ``dones`` ends."""
+        n_rows, n_envs = dones.shape
+        starts, lengths = np.zeros((2, n_rows, n_envs), np.int64)
+        open_starts = np.zeros(n_envs, np.int64)
+        rows = np.arange(pos - size, pos + 1) % n_rows  # oldest first, and then the next to be written
+        for env in range(n_envs):
+            edges = np.append(0, np.flatnonzero(dones[rows[:-1], env]) + 1)
+            counts = np.diff(edges, append=size)  # the last is that of the open episode
+            starts[rows[:-1], env] = np.repeat(rows[edges], counts)
+            lengths[rows[: edges[-1]], env] = np.repeat(counts[:-1], counts[:-1])
+            open_starts[env] = rows[edges[-1]]
+        return cls(starts, lengths, open_starts)
+
+    def open_length(self, env: int, pos: int) -> int:
+        return (pos - self.open_starts.item(env)) % self.n_rows
 
     def open_envs(self, pos: int) -> np.ndarray:
         return (self.open_starts != pos).nonzero()[0]
 
-    def n_finished(self, pos: int, size: int) -> int:
-        """How many transitions belong to finished episodes."""
-        return size * self.n_envs - sum([(pos - start) % self.n_rows for start in self.open_starts.tolist()])
-
-    def extend(self, row: int) -> None:
-        """Add ``row`` to the open episodes."""
-        self.starts[row], self.lengths[row] = self.open_starts, 0
+    def mark_open_rows(self, pos: int) -> None:
+        """Give the rows of open episodes their start, which files of format 1 lack."""
+        for env, start in enumerate(self.open_starts.tolist()):
+            self.starts[(start + np.arange(self.open_length(env, pos))) % self.n_rows, env] = start
 
     def close(self, env: int, stop: int) -> None:
         """End the open episode of ``env`` before row ``stop``."""
@@ -45,34 +57,48 @@ class EpisodeIndex:
             self.starts[rows, env], self.lengths[rows, env] = start, (stop - start) % self.n_rows
         self.open_starts[env] = stop
 
+    def _rows(self, slots: np.ndarray) -> np.ndarray:
+        return slots if self.n_envs == 1 else slots // self.n_envs
+
+    def ages(self, slots: np.ndarray, pos: int) -> np.ndarray:
+        """How many rows were written after each slot."""
+        return (pos - 1 - self._rows(slots)) % self.n_rows
+
     def elapsed(self, slots: np.ndarray) -> np.ndarray:
         """How many steps of its episode came before each slot."""
-        return (slots // self.n_envs - self.starts.take(slots)) % self.n_rows
+        return (self._rows(slots) - self.starts.take(slots)) % self.n_rows
 
     def draw(self, count: int, pos: int, size: int) -> np.ndarray:
-        """Slots, uniform over the transitions of finished episodes."""
-        total = self.n_finished(pos, size)
-        if total == 0:
-            raise NoEpisodeError(
-                "Unable to sample before the end of the first episode. The algorithms of sb3_shapefix wait for it; "
-                "with others, set learning_starts above the length of an episode times the number of envs."
-            )
+        """
+        Slots, uniform over the transitions of finished episodes.
+
+        Open episodes count too while they hold most of the transitions, as they may never end.
+        """
+        if size == 0:
+            raise EmptyBufferError("The replay buffer is empty. Add a step before sampling, or call learn().")
+        open_lengths = [(pos - start) % self.n_rows for start in self.open_starts.tolist()]
+        total = size * self.n_envs - sum(open_lengths)
+        if 2 * total < size * self.n_envs:
+            return np.random.randint(size * self.n_envs, size=count)
         ranks = (np.random.random(count) * total).astype(np.int64)
         if self.n_envs == 1:
-            return (ranks + (self.open_starts.item() - total)) % self.n_rows
-        stops = (size - self.open_lengths(pos)).cumsum()  # the transitions are numbered env by env
+            first = self.open_starts.item() - total
+            return ranks if first == 0 else (ranks + first) % self.n_rows
+        stops = np.subtract(size, open_lengths).cumsum()  # the transitions are numbered env by env
         envs = stops.searchsorted(ranks, side="right")
         return (ranks + (self.open_starts - stops)[envs]) % self.n_rows * self.n_envs + envs
 
     def draw_goals(self, slots: np.ndarray, strategy: GoalSelectionStrategy, pos: int) -> np.ndarray:
         """For each slot, one of the same episode whose outcome is to be its goal."""
-        elapsed = self.elapsed(slots)
-        ahead = self.lengths.take(slots) - elapsed  # this step and those after it
+        elapsed, lengths = self.elapsed(slots), self.lengths.take(slots)
+        if np.count_nonzero(lengths) < len(lengths):  # an open episode reaches up to the newest row
+            lengths = np.where(lengths, lengths, (pos - self.starts.take(slots)) % self.n_rows)
+        ahead = lengths - elapsed  # this step and those after it
         if strategy is GoalSelectionStrategy.FINAL:
             shift = ahead - 1
         elif strategy is GoalSelectionStrategy.FUTURE:
             shift = (np.random.random(len(slots)) * ahead).astype(np.int64)
         else:  # the start of the oldest episode may have been overwritten
-            behind = np.minimum(elapsed, (slots // self.n_envs - pos) % self.n_rows)
+            behind = np.minimum(elapsed, (self._rows(slots) - pos) % self.n_rows)
             shift = (np.random.random(len(slots)) * (behind + ahead)).astype(np.int64) - behind
-        return (slots + shift * self.n_envs) % self.starts.size
+        return (slots + (shift if self.n_envs == 1 else shift * self.n_envs)) % self.starts.size

@@ -14,8 +14,10 @@ import numpy as np
 from sb3_shapefix.envs.api import GymnasiumApi
 from sb3_shapefix.envs.remote import Runner
 from sb3_shapefix.errors import HindsightError
-from sb3_shapefix.her.wrappers.pipeline import REWARD, GoalPipeline
-from sb3_shapefix.her.wrappers.probe import copy_of
+from sb3_shapefix.her.sandbox import Sandbox
+from sb3_shapefix.her.wrappers.affine_map import Columns
+from sb3_shapefix.her.wrappers.pipeline import GoalPipeline
+from sb3_shapefix.her.wrappers.trace import REWARD
 from sb3_shapefix.her.wrappers.transforms import Goals, cast
 from sb3_shapefix.spaces.tree import Assembler, children
 
@@ -30,17 +32,20 @@ class Pairs(NamedTuple):
     desired: Goals
     infos: np.ndarray | None
 
+    @property
+    def size(self) -> int:
+        return len(self.achieved[0])
+
     def take(self, rows: np.ndarray | slice) -> "Pairs":
         infos = None if self.infos is None else self.infos[rows]
         return Pairs([array[rows] for array in self.achieved], [array[rows] for array in self.desired], infos)
 
 
-def join_pairs(*parts: Pairs) -> Pairs:
-    achieved, desired, infos = zip(*parts, strict=True)
+def join_pairs(first: Pairs, second: Pairs) -> Pairs:
     return Pairs(
-        [*map(np.concatenate, zip(*achieved, strict=True))],
-        [*map(np.concatenate, zip(*desired, strict=True))],
-        None if infos[0] is None else np.concatenate(infos),
+        [np.concatenate((array, second.achieved[index])) for index, array in enumerate(first.achieved)],
+        [np.concatenate((array, second.desired[index])) for index, array in enumerate(first.desired)],
+        None if first.infos is None or second.infos is None else np.concatenate((first.infos, second.infos)),
     )
 
 
@@ -69,7 +74,8 @@ class _WatchedInfo(dict):
         return method
 
     __getitem__, __contains__ = _noting("__getitem__"), _noting("__contains__")
-    __iter__, __len__, __eq__ = _noting("__iter__"), _noting("__len__"), _noting("__eq__")
+    __iter__, __len__ = _noting("__iter__"), _noting("__len__")
+    __eq__, __ne__ = _noting("__eq__"), _noting("__ne__")
     get, pop, setdefault, copy = _noting("get"), _noting("pop"), _noting("setdefault"), _noting("copy")
     keys, values, items = _noting("keys"), _noting("values"), _noting("items")
 
@@ -83,7 +89,10 @@ class _Answer(NamedTuple):
 def _evaluate(
     function: GoalCallable, style: Style, nest: Assembler | None, achieved: Goals, desired: Goals, infos: Any
 ) -> _Answer:
-    count, watched = len(achieved[0]), _WatchedInfo()
+    watched = _WatchedInfo()
+    if not achieved:  # it is to be watched in all three places
+        achieved = desired = [np.array([watched], object)]
+    count = len(achieved[0])
     infos = [watched] * count if infos is None else np.array([*map(dict, infos)], object)  # copies
     if style is Style.COLUMN:
         achieved, desired = ([a[:, None] if a.ndim == 1 else a for a in side] for side in (achieved, desired))
@@ -116,18 +125,18 @@ def _numbers(result: Any, count: int) -> np.ndarray:
 
 def _apply_reward_wrapper(wrapper: gym.RewardWrapper, rewards: np.ndarray) -> np.ndarray:
     values, positions = np.unique(rewards, return_inverse=True)
-    with copy_of(wrapper) as duplicate:
+    reward = Sandbox().isolate(wrapper).reward
 
-        def singly(some: np.ndarray) -> np.ndarray:
-            return _numbers([*map(duplicate.reward, some)], len(some))
+    def singly(some: np.ndarray) -> np.ndarray:
+        return _numbers([*map(reward, some)], len(some))
 
-        if len(values) > 16:
-            checked = np.linspace(0, len(values) - 1, 8).astype(np.int64)
-            with contextlib.suppress(Exception):  # it need not take an array
-                at_once = _numbers(duplicate.reward(values.copy()), len(values))
-                if np.array_equal(at_once[checked], singly(values[checked])):
-                    return at_once[positions]
-        return singly(values)[positions]
+    if len(values) > 16:
+        checked = np.linspace(0, len(values) - 1, 8).astype(np.int64)
+        with contextlib.suppress(Exception):  # it need not take an array
+            at_once = _numbers(reward(values.copy()), len(values))
+            if np.array_equal(at_once[checked], singly(values[checked])):
+                return at_once[positions]
+    return singly(values)[positions]
 
 
 def _evaluate_method(env: Any, name: str, depth: int, *args: Any) -> _Answer:
@@ -137,7 +146,9 @@ def _evaluate_method(env: Any, name: str, depth: int, *args: Any) -> _Answer:
         if name == REWARD and isinstance(env, gym.RewardWrapper):
             wrappers.append(env)
         env = env.env
-    answer = _evaluate(getattr(env, name), *args)
+    answer = _evaluate(getattr(Sandbox(copy_compiled=False).isolate(env), name), *args)
+    if answer.values is None:  # it may have passed a stand-in to compiled code
+        answer = _evaluate(getattr(Sandbox().isolate(env), name), *args)
     while wrappers and answer.values is not None:
         answer = answer._replace(values=_apply_reward_wrapper(wrappers.pop(), answer.values))
     return answer
@@ -145,8 +156,8 @@ def _evaluate_method(env: Any, name: str, depth: int, *args: Any) -> _Answer:
 
 class GoalFunction:
     """
-    A function of ``(achieved_goal, desired_goal, info)``. It is called pair by pair until :meth:`audit` has seen
-    a batched call agree.
+    A function of ``(achieved_goal, desired_goal, info)``. It is called pair by pair until :meth:`check_batching` has
+    seen a batched call agree.
 
     :param name: ``compute_reward`` or ``compute_terminated``
     :param pipeline: The wrappers between the goals that it takes and the buffer
@@ -205,6 +216,38 @@ class GoalFunction:
         """:return: One float64 per pair"""
         values = self._ask(self.batched, pairs).values if self.batched else None
         return self._singly(pairs) if values is None else values
+
+    def ignores_its_arguments(self) -> bool:
+        """Whether it answers without looking at them, as ``return False`` does. It then answers the same for all."""
+        answer = self._call(Style.PAIR, None, [], [], None)
+        return answer.values is not None and not answer.read_info
+
+    def _far_goals(self, count: int) -> Goals:
+        """The lowest corner of the goal space ``count`` times, and then the highest."""
+        columns = Columns(self.pipeline.inner.desired)
+        rows = np.repeat([columns.far_low, columns.far_high], count, axis=0)
+        return self.pipeline.apply_desired(columns.split(rows), np.zeros(2 * count, np.int64))
+
+    def _on_made_up(self, pairs: Pairs) -> np.ndarray:
+        """NaN if it cannot take them, which shows that it looks at its goals."""
+        try:
+            with np.errstate(all="ignore"):
+                return self(pairs)
+        except HindsightError:
+            return np.full(pairs.size, np.nan)
+
+    def depends_on_goal(self, pairs: Pairs, values: np.ndarray) -> np.ndarray:
+        """For each pair, whether a goal in a far corner of the space would change its value."""
+        others = self._on_made_up(join_pairs(pairs, pairs)._replace(desired=self._far_goals(pairs.size)))
+        return ~np.isclose(others.reshape(2, -1), values, rtol=1e-6, atol=0).all(axis=0)
+
+    def depends_on_goal_far_away(self, pairs: Pairs) -> bool:
+        """Whether the goal would count if the outcomes of ``pairs`` lay in those corners."""
+        if not self.pipeline.symmetric:
+            return False
+        corners = self._far_goals(pairs.size)
+        moved = join_pairs(pairs, pairs)._replace(achieved=corners, desired=corners)
+        return bool(self.depends_on_goal(moved, self._on_made_up(moved)).any())
 
     def check_batching(self, pairs: Pairs) -> np.ndarray:
         """Call it pair by pair, and decide anew whether a batched call can stand in for that."""

@@ -1,5 +1,6 @@
 """The two things that VecNormalize gets wrong for goals: terminal observations, and the statistics of desired goals."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,9 +10,13 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_shapefix.type_aliases import Info
 
+_MAX_COMPARED_AS_LIST = 100
 
-def _statistics(normalizer: VecNormalize) -> dict[str, RunningMeanStd]:
-    return normalizer.obs_rms if normalizer.norm_obs and isinstance(normalizer.obs_rms, dict) else {}
+
+def _moments(normalizer: VecNormalize) -> dict[str, RunningMeanStd]:
+    if not (normalizer.norm_obs and isinstance(normalizer.obs_rms, dict)):
+        return {}
+    return {key: normalizer.obs_rms[key] for key in normalizer.norm_obs_keys or ()}
 
 
 def restore_terminal(buffer: DictReplayBuffer, normalizer: VecNormalize, row: int, env: int, info: Info) -> None:
@@ -19,34 +24,51 @@ def restore_terminal(buffer: DictReplayBuffer, normalizer: VecNormalize, row: in
     Upstream stores a terminal observation that was normalised, clipped and scaled back, so a reached goal is
     slightly off, a whole number can lose 1, and an outlier is lost. Put back what the env returned.
 
-    A value is replaced only by one that normalises to exactly what VecNormalize showed.
+    A value is replaced only by one that is all but equal to it, or that normalises to what VecNormalize showed.
     """
     shown = info.get("terminal_observation")
     if shown is None:
         return
-    before = {key: table[row, env] for key, table in buffer.observations.items()}
-    after = {key: table[row, env] for key, table in buffer.next_observations.items()}
     live_infos = getattr(normalizer.unwrapped, "buf_infos", None)  # ours and a DummyVecEnv still have the original
-    original = live_infos[env].get("terminal_observation") if live_infos else None
-    clip = normalizer.clip_obs
-    for key, rms in _statistics(normalizer).items():
-        mean, std, target = rms.mean, np.sqrt(rms.var + normalizer.epsilon), shown[key]
-        if isinstance(original, dict) and np.shape(original.get(key, 0)) == mean.shape == after[key].shape:
-            normalised = np.minimum(np.maximum((original[key] - mean) / std, -clip), clip)
-            if normalised.astype(np.float32).tobytes() == target.tobytes():
-                after[key][...] = original[key]
-                continue
-        for guess in _likely_values(target * std + mean, before, key):
-            np.copyto(after[key], guess, "unsafe", where=((guess - mean) / std).astype(np.float32) == target)
+    originals = live_infos[env].get("terminal_observation") if live_infos else None
+    for key, rms in _moments(normalizer).items():
+        stored = buffer.next_observations[key][row, env]
+        original = originals.get(key) if isinstance(originals, dict) else None
+        if not isinstance(original, np.ndarray) or original.shape != stored.shape:
+            original = None
+        elif _all_but_equal(stored, original):
+            stored[...] = original
+            continue
+        if original is None and "_goal" not in str(key) and buffer.observation_space[key].dtype.kind == "f":  # type: ignore[union-attr]
+            continue  # its last bit does not matter
+        mean, std, clip = rms.mean, np.sqrt(rms.var + normalizer.epsilon), normalizer.clip_obs
+        if (
+            original is not None
+            and (((original - mean) / std).clip(-clip, clip).astype(np.float32) == shown[key]).all()
+        ):
+            stored[...] = original
+            continue
+        for guess in _likely_values(shown[key] * std + mean, buffer, key, (row, env)):
+            np.copyto(stored, guess, "unsafe", where=((guess - mean) / std).astype(np.float32) == shown[key])
 
 
-def _likely_values(estimate: np.ndarray, before: dict[str, np.ndarray], key: str) -> Iterator[np.ndarray]:
+def _all_but_equal(stored: np.ndarray, original: np.ndarray) -> bool:
+    """The usual case, in a tenth of the time that NumPy takes for a short vector."""
+    if stored.ndim != 1 or len(stored) > _MAX_COMPARED_AS_LIST:
+        return False
+    values = original.tolist()
+    return math.dist(stored.tolist(), values) <= 1e-6 * (1 + math.hypot(*values))
+
+
+def _likely_values(
+    estimate: np.ndarray, buffer: DictReplayBuffer, key: str, place: tuple[int, int]
+) -> Iterator[np.ndarray]:
     """The values for which the last bit matters: a whole number, the goal, and no change."""
     yield np.rint(estimate)
     goal = key.replace("achieved_goal", "desired_goal", 1) if isinstance(key, str) else key
-    if goal != key and goal in before and before[goal].shape == estimate.shape:
-        yield before[goal]
-    yield before[key]
+    if goal != key and goal in buffer.observations and buffer.observations[goal].shape[2:] == estimate.shape:
+        yield buffer.observations[goal][place]
+    yield buffer.observations[key][place]
 
 
 def cover_goals(normalizer: VecNormalize, goals: dict[str, np.ndarray], count: int) -> None:
@@ -57,6 +79,6 @@ def cover_goals(normalizer: VecNormalize, goals: dict[str, np.ndarray], count: i
     :param count: How many steps they stand for
     """
     if normalizer.training:
-        for key, rms in _statistics(normalizer).items():
+        for key, rms in _moments(normalizer).items():
             if key in goals:
                 rms.update_from_moments(goals[key].mean(0, np.float64), goals[key].var(0, np.float64), count)

@@ -1,4 +1,4 @@
-"""The pickled form of a hindsight buffer, and the reading of upstream's."""
+"""The pickled form of a hindsight buffer, and the reading of older forms and of upstream's."""
 
 import pickle
 from collections.abc import Callable
@@ -9,13 +9,14 @@ import numpy as np
 
 from sb3_shapefix.errors import CheckpointError
 
-#: Format 1 has the attributes of upstream's buffer, and ``_functions``, ``_ends_on_success`` and ``_n_lone_steps``.
-FORMAT = 1
+#: Format 1 has the attributes of upstream's buffer, with ``_functions``, ``_ends_on_success`` and ``_n_lone_steps``.
+#: Format 2 has ``_functions``, ``successes``, ``n_steps``, ``gamma`` and ``findings`` besides upstream's.
+FORMAT = 2
 
 State = dict[str, Any]
 
-_NOT_SAVED = ("env", "_index", "_auditor", "_relabeller")
-_TABLES = ("actions", "rewards", "dones", "timeouts", "ep_start", "ep_length")
+_NOT_SAVED = ("env", "index", "_auditor", "_relabeller", "_normalizer", "_discrete_keys", "_n_lone_steps")
+_TABLES = ("actions", "rewards", "dones", "timeouts", "ep_start", "ep_length", "successes")
 _KEYED_TABLES = ("observations", "next_observations")
 
 
@@ -24,59 +25,37 @@ def _map_tables(state: State, change: Callable[[np.ndarray], np.ndarray]) -> Non
     state.update({name: {key: change(array) for key, array in state[name].items()} for name in _KEYED_TABLES})
 
 
-def pack(attributes: State) -> State:
+def pack(attributes: State, findings: State) -> State:
     """The attributes of a buffer without its empty rows. Functions go as bytes, as lambdas need cloudpickle."""
     state = {name: value for name, value in attributes.items() if name not in _NOT_SAVED}
-    state.update(format=FORMAT, _functions=cloudpickle.dumps(attributes["_functions"]))
+    state.update(format=FORMAT, findings=findings, _functions=cloudpickle.dumps(attributes["_functions"]))
     if not state["full"]:
         _map_tables(state, lambda array: array[: state["pos"]])
     return state
 
 
-def unpack(state: State) -> State:
-    """The attributes of a buffer, from what :func:`pack` or upstream's buffer wrote."""
-    state = {"_n_lone_steps": 0, **state}
+def unpack(pickled: State) -> tuple[State, State]:
+    """The attributes of a buffer and its findings, from what :func:`pack` or upstream's buffer wrote."""
+    state = {"_functions": pickle.dumps({}), **pickled}
     version = state.pop("format", None)
-    if version is None:
-        return _from_upstream(state)
-    if version != FORMAT:
+    if version not in (None, 1, FORMAT):
         raise CheckpointError(
-            f"This replay buffer was saved in format {version}, but this release of sb3_shapefix reads format "
+            f"This replay buffer was saved in format {version}, but this release of sb3_shapefix reads formats up to "
             f"{FORMAT}. Upgrade sb3-shapefix."
         )
+    if version != FORMAT:
+        state["successes"] = np.zeros(state["dones"].shape, bool)
+        state["findings"] = {"ends_beyond_function": state.pop("_ends_on_success", False)}
+    size = state["buffer_size"] if state["full"] else state["pos"]
+    if version is None:  # upstream has a dict in every row, even where it keeps no info
+        state["infos"] = state["infos"][: size if state["copy_info_dict"] else 0].copy()
 
     def padded(rows: np.ndarray) -> np.ndarray:
         array = np.zeros((state["buffer_size"], *rows.shape[1:]), rows.dtype)
-        array[: len(rows)] = rows
+        array[:size] = rows[:size]
         return array
 
     if not state["full"]:
         _map_tables(state, padded)
-    return {**state, "_functions": pickle.loads(state["_functions"])}
-
-
-def _from_upstream(state: State) -> State:
-    """Index the episodes anew: upstream forgets the rest of one that it starts to overwrite, and merges others."""
-    size, pos = state["buffer_size"], state["pos"]
-    rows = (pos + np.arange(size)) % size if state["full"] else np.arange(pos)  # oldest first
-    start, length = np.zeros_like(state["ep_start"]), np.zeros_like(state["ep_length"])
-    open_start = np.zeros_like(state["_current_ep_start"])
-    for env in range(state["n_envs"] if len(rows) else 0):
-        resets = np.zeros(size, bool)
-        for key, after in state["next_observations"].items():
-            before, after = state["observations"][key][:, env], after[:, env]
-            for first in range(0, len(rows) - 1, 4096):  # in pieces, as images fill the memory
-                piece = rows[first : first + 4097]
-                resets[piece[:-1]] |= (after[piece[:-1]] != before[piece[1:]]).reshape(len(piece) - 1, -1).any(1)
-        resets &= state["dones"][:, env] == 0
-        if state["full"] and not (resets.any() or state["dones"][:, env].any()):
-            resets[rows[-1]] = True  # one episode fills the ring, and must end to leave room
-        state["dones"][resets, env] = state["timeouts"][resets, env] = True
-        stops = np.append(0, np.flatnonzero(state["dones"][rows, env]) + 1)
-        lengths = np.diff(stops)
-        start[rows[: stops[-1]], env] = np.repeat(rows[stops[:-1]], lengths)
-        length[rows[: stops[-1]], env] = np.repeat(lengths, lengths)
-        open_start[env] = (rows[0] + stops[-1]) % size
-    infos = state["infos"][: len(rows) if state["copy_info_dict"] else 0].copy()
-    index = {"ep_start": start, "ep_length": length, "_current_ep_start": open_start}
-    return {**state, **index, "infos": infos, "_functions": {}, "_ends_on_success": False}
+    findings = state.pop("findings")
+    return {**state, "_functions": pickle.loads(state["_functions"])}, findings

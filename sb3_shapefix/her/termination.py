@@ -1,138 +1,153 @@
 """Whether an episode would have ended at a step, had its goal been another."""
 
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 
 from sb3_shapefix.errors import HindsightError, ShapefixWarning
 from sb3_shapefix.her.goal_function import GoalFunction, Pairs
 
+_STEPS_PER_EXCEPTION = 50  # storing a goal as float32 can move it across a threshold, so one step proves nothing
+_N_KEPT = 1000
 
-class _Evidence:
-    """How real steps went on that some rule takes for ends."""
 
-    def __init__(self) -> None:
-        self.ended = self.continued = 0
+class Outcomes(NamedTuple):
+    """
+    How some real steps went.
 
-    def count(self, predicted: np.ndarray, ended: np.ndarray) -> None:
-        hits = int(np.count_nonzero(predicted & ended))
-        self.ended += hits
-        self.continued += int(np.count_nonzero(predicted)) - hits
+    :param gaps: How far each reward is from what an equal pair earns with the same info. It is 0 at a reached
+        goal, and infinite where no goal would change the reward.
+    :param ended: Whether the episode terminated
+    :param succeeded: What ``info["is_success"]`` said
+    :param predicted: What ``compute_terminated`` says
+    """
+
+    gaps: np.ndarray
+    ended: np.ndarray
+    succeeded: np.ndarray
+    predicted: np.ndarray
 
     @property
-    def refuted(self) -> bool:
-        # Not by one step in many: storing a goal as float32 can move it across a threshold.
-        return 50 * self.continued > self.ended
+    def ended_at_goal(self) -> np.ndarray:
+        return self.ended & (self.succeeded | (self.gaps == 0))
+
+
+class _Evidence:
+    """What real steps show about how near to its goal an episode ends."""
+
+    def __init__(self) -> None:
+        self._n_goal_ends = 0
+        self._goal_ends = self._ongoing = self.other_ends = np.empty(0)  # their gaps
+        #: The least gap at which episodes go on. It is 0 if they go on after a success.
+        self.nearest_ongoing = np.inf
+        #: The greatest gap below that at which one has ended at its goal
+        self.reach: float | None = None
+
+    def add(self, steps: Outcomes) -> None:
+        at_goal = steps.ended_at_goal
+        self._n_goal_ends += int(at_goal.sum())
+        self._ongoing = np.sort(np.append(self._ongoing, np.where(steps.succeeded, 0, steps.gaps)[~steps.ended]))[
+            :_N_KEPT
+        ]
+        if len(self._ongoing):
+            n_exceptions = self._n_goal_ends // _STEPS_PER_EXCEPTION
+            self.nearest_ongoing = self._ongoing[min(n_exceptions, len(self._ongoing) - 1)]
+        self._goal_ends = np.union1d(self._goal_ends, steps.gaps[at_goal])
+        self._goal_ends = self._goal_ends[self._goal_ends < self.nearest_ongoing][-_N_KEPT:]
+        self.reach = self._goal_ends[-1] if len(self._goal_ends) else None
+        other_ends = np.append(self.other_ends[-_N_KEPT:], steps.gaps[steps.ended & ~at_goal])
+        self.other_ends = other_ends[other_ends < self.nearest_ongoing]
 
 
 class TerminationRule:
     """
-    Combines ``compute_terminated`` with what real episodes show, as a wrapper may add ends or remove them.
+    An episode ends where ``compute_terminated`` says so, and as near to its goal as real ones have ended. Real steps
+    have the last word, as a wrapper may add ends or remove them.
 
     :param function: ``compute_terminated``, if there is one
-    :param ends_on_success: What earlier episodes showed; it holds until newer ones speak
     """
 
-    def __init__(self, function: GoalFunction | None, ends_on_success: bool) -> None:
-        self.function, self.ends_on_success = function, ends_on_success
-        self._by_function, self._by_reward = _Evidence(), _Evidence()
-        self._reached_rewards: set[float] = set()
-        # The best reward at which the function went on, and the worst at which it ended the episode.
-        self._goes_on_up_to, self._ends_from = -np.inf, np.inf
-        # The best reward of a real step that went on, and the rewards of real ends that beat it.
-        self._best_ongoing, self._better_ends = -np.inf, np.empty(0)
-        self._warned = False
-
-    @property
-    def success_reward(self) -> float | None:
-        """The reward for a reached goal, if it is always the same."""
-        return next(iter(self._reached_rewards)) if len(self._reached_rewards) == 1 else None
-
-    @property
-    def undecided(self) -> bool:
-        return not (self._by_reward.ended or self._by_reward.continued or self.function_ends)
-
-    def would_learn_from(self, last_reward: float) -> bool:
-        """Whether an episode that ended with this reward is the first real success, which may change every end."""
-        return self.undecided and last_reward == self.success_reward
-
-    @property
-    def function_ends(self) -> bool:
-        """Whether the function is in use, and has been seen to end an episode."""
-        return self.function is not None and self._ends_from < np.inf
+    def __init__(self, function: GoalFunction | None) -> None:
+        self.function = function
+        #: The gap up to which an episode ends, if it does so where the function does not say it
+        self.reach: float | None = None
+        self._explicit = function is not None and function.explicit
+        self._own, self._earlier = _Evidence(), _Evidence()
+        self._n_confirmed = self._n_refuted = self._n_missed = 0  # the function's ends, and goal ends that it missed
+        #: Whether the function has been seen to end an episode, for a real or a made-up goal
+        self.function_ends = False
+        self._is_constant = self._ignores_goals = self._warned = False
 
     def try_out(self, pairs: Pairs) -> None:
         """Stop using a method that only raises, as the abstract one of a GoalEnv does."""
         try:
-            if self.function:
-                self.function(pairs)
+            self.predict(pairs)
         except HindsightError:
-            if self.function and self.function.explicit:
+            if self._explicit:
                 raise
             self.function = None
 
-    def _ask(self, pairs: Pairs, rewards: np.ndarray, check_batching: bool = False) -> np.ndarray:
-        assert self.function is not None
-        ends = (self.function.check_batching(pairs) if check_batching else self.function(pairs)) != 0
-        self._goes_on_up_to = rewards.max(initial=self._goes_on_up_to, where=~ends)
-        self._ends_from = rewards.min(initial=self._ends_from, where=ends)
-        return ends
+    def check_function(self, pairs: Pairs) -> None:
+        """:param pairs: Some steps three times over, each time with other goals"""
+        if self.function is None:
+            return
+        ends = self.function.check_batching(pairs)
+        self.function_ends |= bool(ends.any())
+        self._is_constant = not ends.any() and self.function.ignores_its_arguments()
+        same_for_all = self.function.reads_info and not np.ptp(ends.reshape(3, -1), axis=0).any()
+        self._ignores_goals = same_for_all and not self.function.depends_on_goal(pairs, ends).any()
 
-    def learn(self, pairs: Pairs, rewards: np.ndarray, reached: slice, ended: np.ndarray, check_batching: bool) -> None:
-        """
-        :param pairs: Real steps first, then made-up ones
-        :param reached: The pairs whose two goals are equal
-        :param ended: Which of the real steps ended their episode
-        :param check_batching: Whether to compare batched calls with single ones
-        """
-        if len(self._reached_rewards) < 2:
-            self._reached_rewards.update(rewards[reached].tolist())
-        if self.function:
-            self._by_function.count(self._ask(pairs, rewards, check_batching)[: len(ended)], ended)
-            if self._by_function.refuted and not self.function.explicit:
-                self.function = None
-        rewards = rewards[: len(ended)]
-        self._by_reward.count(rewards == self.success_reward, ended)
-        if self._by_reward.ended or self._by_reward.continued:
-            self.ends_on_success = not self._by_reward.refuted
-        if not (self._warned or self.function_ends or self._by_success):
-            self._look_for_unexplained_ends(rewards, ended)
+    def predict(self, pairs: Pairs) -> np.ndarray:
+        """What the function says."""
+        if self.function is None or self._is_constant:
+            return np.zeros(pairs.size, bool)
+        return self.function(pairs) != 0
 
-    def _look_for_unexplained_ends(self, rewards: np.ndarray, ended: np.ndarray) -> None:
-        self._best_ongoing = rewards.max(initial=self._best_ongoing, where=~ended)
-        ends = np.append(self._better_ends[-100:], rewards[ended])
-        self._better_ends = ends = ends[ends > self._best_ongoing]
-        if len(ends) >= 10 and self._best_ongoing > -np.inf and not (self.function and self.function.explicit):
+    @property
+    def is_known(self) -> bool:
+        """Whether it is settled what happens at a reached goal."""
+        return self._explicit or self._n_confirmed > 0 or self._own.reach is not None or self._own.nearest_ongoing == 0
+
+    def assume(self, steps: Outcomes) -> None:
+        """Go by the steps of an earlier env until this one's own steps tell otherwise."""
+        self._earlier.add(steps)
+        self._update_reach()
+
+    def learn(self, steps: Outcomes) -> None:
+        self._n_confirmed += int((steps.predicted & steps.ended).sum())
+        self._n_refuted += int((steps.predicted & ~steps.ended).sum())
+        self._n_missed += int((steps.ended_at_goal & ~steps.predicted).sum())
+        repeats_info = self._ignores_goals and (steps.predicted & steps.ended_at_goal).any()
+        if (repeats_info or _STEPS_PER_EXCEPTION * self._n_refuted > self._n_confirmed) and not self._explicit:
+            self.function, self.function_ends = None, False
+        self._own.add(steps)
+        self._update_reach()
+        unexplained = self._own.other_ends
+        if (
+            len(unexplained) >= 10
+            and self._own.nearest_ongoing < np.inf
+            and not (self._warned or self.is_known or self.function_ends)
+        ):
             self._warned = True
             warnings.warn(
-                f"Episodes seem to end near the goal: {len(ends)} ended with a reward of {ends.min():.4g} or more, "
-                f"and no step that went on had over {self._best_ongoing:.4g}. The reward does not show exactly where, "
-                "so relabelled transitions keep their real ends. Give the env a compute_terminated(achieved_goal, "
-                "desired_goal, info) method, or pass replay_buffer_kwargs=dict(compute_terminated=...).",
+                f"Episodes seem to end near the goal: {len(unexplained)} ended nearer to it than any step that went "
+                "on. They may be crashes, so relabelled transitions keep their real ends. If they are successes, set "
+                'info["is_success"] in step(), or pass replay_buffer_kwargs=dict(compute_terminated=...).',
                 ShapefixWarning,
                 stacklevel=2,
             )
 
-    @property
-    def _by_success(self) -> bool:
-        explicit = self.function is not None and self.function.explicit
-        return self.ends_on_success and self.success_reward is not None and not explicit
+    def _update_reach(self) -> None:
+        reach, earlier = self._own.reach, self._earlier.reach
+        if earlier is not None and earlier < self._own.nearest_ongoing:
+            reach = max(reach or 0, earlier)
+        function_suffices = self.function is not None and _STEPS_PER_EXCEPTION * self._n_missed < self._n_confirmed
+        self.reach = None if self._explicit or function_suffices else reach
 
-    @property
-    def active(self) -> bool:
-        return self.function is not None or self._by_success
-
-    def __call__(self, pairs: Pairs, rewards: np.ndarray) -> np.ndarray:
-        """Which of these pairs, with these rewards, end an episode."""
-        function = self.function
-        if function is None:
-            ends: np.ndarray = np.zeros(len(rewards), bool)
-        elif function.batched or function.explicit or function.reads_info or self._goes_on_up_to >= self._ends_from:
-            ends = self._ask(pairs, rewards)
-        else:
-            # Calls are slow, and so far one threshold on the reward has told every answer. Ask only inside the gap.
-            ends = rewards >= self._ends_from
-            (unsure,) = ((rewards > self._goes_on_up_to) != ends).nonzero()
-            if len(unsure):
-                ends[unsure] = self._ask(pairs.take(unsure), rewards[unsure])
-        return ends | (rewards == self.success_reward) if self._by_success else ends
+    def contradicts(self, steps: Outcomes) -> bool:
+        """Whether some of these steps of an earlier env would end otherwise in this one."""
+        ends = steps.predicted & (self.function is not None)
+        if self.reach is not None:
+            ends |= steps.gaps <= self.reach
+        return bool((ends & ~steps.ended).any() or (steps.ended_at_goal & ~ends).any())

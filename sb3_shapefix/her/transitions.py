@@ -1,25 +1,30 @@
-"""A batch of stored transitions: gathering it from a buffer's tables, and making tensors of it."""
+"""A batch of stored transitions: gathering it, summing its n-step windows, and making tensors of it."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch as th
-from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-Arrays = dict[str, np.ndarray]
+from sb3_shapefix.her.storage import Arrays, EpisodeStorage, infos_at
+from sb3_shapefix.replay.n_step import n_step_returns, windows
+from sb3_shapefix.replay.sampling import normalize
+from sb3_shapefix.replay.tables import gather
 
-_CPU = th.device("cpu")
+Rows = np.ndarray | slice
 
 
 class Transitions(NamedTuple):
     """
-    Copies of stored rows, before any normalisation.
+    Copies of stored steps, before any normalisation.
 
     :param slots: Where each is stored: ``row * n_envs + env``
     :param dones: 1 where the episode terminated, which a time limit does not count as
-    :param infos: None unless the buffer keeps infos. An entry is None if its row is from before that.
+    :param timeouts: 1 where it was truncated
+    :param success_table: The buffer's ``successes``, to look up those few slots that terminated
+    :param infos: None unless the buffer keeps infos. An entry is None if its step is from before that.
+    :param inherited: Which are from an earlier env with other rewards or ends. None if there are no such steps.
     """
 
     slots: np.ndarray
@@ -27,44 +32,67 @@ class Transitions(NamedTuple):
     next_observations: Arrays
     rewards: np.ndarray
     dones: np.ndarray
+    timeouts: np.ndarray
+    success_table: np.ndarray
     infos: np.ndarray | None
+    inherited: np.ndarray | None
 
 
-def gather(table: np.ndarray, slots: np.ndarray) -> np.ndarray:
-    """``table[rows, envs]``, several times faster."""
-    return table.reshape((-1, *table.shape[2:])).take(slots, 0)
-
-
-def read_transitions(buffer: HerReplayBuffer, slots: np.ndarray) -> Transitions:
+def read_transitions(buffer: EpisodeStorage, slots: np.ndarray, inherited: np.ndarray | None = None) -> Transitions:
     observations = {key: gather(table, slots) for key, table in buffer.observations.items()}
     next_observations = {key: gather(table, slots) for key, table in buffer.next_observations.items()}
-    dones = buffer.dones.take(slots)
-    (ends,) = dones.astype(bool).nonzero()
-    dones[ends] -= buffer.timeouts.take(slots[ends])  # only there, as each look-up is a cache miss
-    infos = None
-    if buffer.copy_info_dict:
-        infos, kept = np.empty(len(slots), object), slots < buffer.infos.size
-        infos[kept] = buffer.infos.take(slots[kept])
-    return Transitions(slots, observations, next_observations, buffer.rewards.take(slots), dones, infos)
+    timeouts = buffer.timeouts.take(slots)
+    dones = buffer.dones.take(slots) - timeouts
+    infos = infos_at(buffer.infos, slots) if buffer.copy_info_dict else None
+    rewards = buffer.rewards.take(slots)
+    return Transitions(
+        slots, observations, next_observations, rewards, dones, timeouts, buffer.successes, infos, inherited
+    )
 
 
 def has_info(infos: np.ndarray) -> np.ndarray:
     return np.not_equal(infos, np.array(None))
 
 
-def to_samples(buffer: HerReplayBuffer, batch: Transitions, normalizer: VecNormalize | None) -> DictReplayBufferSamples:
-    """Normalise ``batch``, add its actions, and move it to the buffer's device."""
-    tensor = th.from_numpy if buffer.device == _CPU else buffer.to_torch
+def window_slots(buffer: EpisodeStorage, slots: np.ndarray, n_steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """The ``n_steps`` slots from each of ``slots`` on, flat, and where each window ends. It repeats that last slot."""
+    _, ends = windows(buffer, slots, n_steps)
+    shifts = np.minimum(np.arange(n_steps), ends.argmax(axis=1)[:, None])
+    return ((slots[:, None] + shifts * buffer.n_envs) % buffer.dones.size).ravel(), ends
 
-    def tensors(observations: Arrays) -> dict[str, th.Tensor]:
-        return {key: tensor(array) for key, array in dict(buffer._normalize_obs(observations, normalizer)).items()}
 
+def sum_windows(steps: Transitions, ends: np.ndarray, gamma: float) -> tuple[Transitions, np.ndarray]:
+    """Turn each window of ``steps`` into one transition, which stops at its first end. Also return the discounts."""
+    ends = ends | (steps.dones.reshape(ends.shape) > 0)
+    returns, discounts, last_columns = n_step_returns(steps.rewards.reshape(ends.shape), ends, gamma)
+    first = np.arange(0, ends.size, ends.shape[1])
+    last = first + last_columns
+    summed = steps._replace(
+        slots=steps.slots[first],
+        observations={key: array.take(first, 0) for key, array in steps.observations.items()},
+        next_observations={key: array.take(last, 0) for key, array in steps.next_observations.items()},
+        rewards=returns[:, 0],
+        dones=steps.dones[last],
+    )
+    return summed, discounts
+
+
+def to_samples(
+    buffer: EpisodeStorage, batch: Transitions, discounts: np.ndarray | None, normalizer: VecNormalize | None
+) -> DictReplayBufferSamples:
+    """Normalise the observations of ``batch``, add its actions, and move it to the buffer's device."""
+    tensor = th.from_numpy if buffer.device.type == "cpu" else buffer.to_torch
+    both: list = [batch.observations, batch.next_observations]
+    if normalizer is not None:
+        both = normalize(normalizer, *both)
+    observations, next_observations = both
     return DictReplayBufferSamples(
-        observations=tensors(batch.observations),
-        actions=tensor(gather(buffer.actions, batch.slots)),
-        next_observations=tensors(batch.next_observations),
-        dones=tensor(batch.dones[:, None]),
-        rewards=tensor(buffer._normalize_reward(batch.rewards[:, None], normalizer)),
+        {key: tensor(array) for key, array in observations.items()},
+        tensor(gather(buffer.actions, batch.slots)),
+        {key: tensor(array) for key, array in next_observations.items()},
+        tensor(batch.dones[:, None]),
+        tensor(batch.rewards[:, None]),
+        None if discounts is None else tensor(discounts),
     )
 
 

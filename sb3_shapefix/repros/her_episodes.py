@@ -5,7 +5,7 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import ConvertCallback
 
-from sb3_shapefix.repros.goal_toys import RoomWalk, Walk, learner
+from sb3_shapefix.repros.goal_toys import DenseWalk, RoomWalk, Walk, learner
 from sb3_shapefix.repros.scenario import Library, judge, refused, scenario
 
 _ROWS = 500
@@ -43,35 +43,46 @@ def resume(library: Library) -> str:
     return _judge_rooms(model.learn(12, reset_num_timesteps=False))
 
 
-class _Generous(Walk):
-    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
-        return 7 + super().compute_reward(achieved_goal, desired_goal, info)
-
-
 @scenario(
     "her-set-env",
-    title="HER after set_env() with an env that has another reward",
-    upstream="Relabelled rewards still come from the old env",
-    ours="They come from the new one",
-    symptom="the best reward is 0",
+    title="HER after set_env() from a sparse reward to a dense one",
+    upstream="Stored and relabelled rewards are still those of the old env",
+    ours="All follow the new one",
+    symptom="rewards are the old env's",
 )
 def set_env(library: Library) -> str:
-    model = learner(library, Walk(), library.SAC).learn(12)
-    model.set_env(_Generous())
-    best = abs(float(model.replay_buffer.sample(_ROWS).rewards.max()))
-    return judge(best == 7, f"the best reward is {best:g}, and the new env's is 7")
+    model = learner(library, Walk(), library.SAC).learn(24)
+    model.set_env(env := DenseWalk())
+    batch = model.replay_buffer.sample(_ROWS)
+    goals = batch.next_observations["achieved_goal"].numpy(), batch.observations["desired_goal"].numpy()
+    wrong = int((batch.rewards.numpy()[:, 0] != env.compute_reward(*goals, {})).sum())
+    return judge(wrong == 0, f"{wrong} of {_ROWS} rewards are the old env's")
 
 
 @scenario(
     "her-first-episode",
-    title="HER where the first episode outlasts learning_starts",
+    title="HER where the first episode outlasts learning_starts, or never ends",
     upstream="An error that asks for a larger learning_starts",
-    ours="Updates wait for the episode",
+    ours="It trains on the open episode",
     symptom="Unable to sample before the end of the first episode",
 )
 def first_episode(library: Library) -> str:
-    model = learner(library, Walk(length=20), library.SAC, learning_starts=5).learn(22)
-    return judge(model._n_updates == 3, f"{model._n_updates} updates from step 20 to 22")
+    model = learner(library, Walk(length=1000), library.SAC, learning_starts=5).learn(10)
+    return judge(model._n_updates == 5, f"{model._n_updates} updates in the 5 steps after learning_starts")
+
+
+@scenario(
+    "her-n-steps",
+    title="HER with n_steps=3",
+    upstream="One-step returns",
+    ours="One new goal serves the whole window",
+    symptom="the lowest return is -1 ",
+    report="sb3#2274",
+)
+def n_steps(library: Library) -> str:
+    batch = learner(library, Walk(), library.SAC, n_steps=3, gamma=0.5).learn(24).replay_buffer.sample(_ROWS)
+    lowest = float(batch.rewards.min())
+    return judge(lowest == -1.75, f"the lowest return is {lowest:g} where three steps cost 1.75")
 
 
 @scenario(

@@ -9,22 +9,27 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_shapefix.repros.goal_toys import (
+    Goal,
     ImageWalk,
     MapGoals,
     NestedWalk,
     NumberedWalk,
+    OffsetWalk,
+    PitWalk,
+    Reward,
+    Step,
     Walk,
     flattened,
     learner,
     reached,
 )
-from sb3_shapefix.repros.scenario import Library, judge, scenario
+from sb3_shapefix.repros.scenario import Library, judge, refused, scenario
 from sb3_shapefix.repros.toys import box
 
 _ROWS = 200
 
 
-def _judge_rewards(model: Any, scale: float = 1, newest: Any = slice(None)) -> str:
+def _judge_rewards(model: Any, scale: float = 1, newest: slice = slice(None)) -> str:
     batch = model.learn(60).replay_buffer.sample(_ROWS)
     rewards = batch.rewards.numpy().reshape(len(batch.rewards), -1)
     if rewards.shape != (_ROWS, 1):
@@ -57,7 +62,7 @@ def nested_goals(library: Library) -> str:
 
 
 class _NoAxis(Walk):
-    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+    def compute_reward(self, achieved_goal: Goal, desired_goal: Goal, info: object) -> Reward:
         far = np.linalg.norm(achieved_goal - desired_goal) > 0.5
         return np.full(achieved_goal.shape[:-1], -1.0 * far)
 
@@ -144,10 +149,10 @@ def reward_wrapper(library: Library) -> str:
 
 
 class _Priced(Walk):
-    def _info(self) -> dict[str, Any]:
+    def _info(self) -> dict:
         return {**super()._info(), "price": 3.0}
 
-    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+    def compute_reward(self, achieved_goal: Goal, desired_goal: Goal, info: Any) -> Reward:
         price = info.get("price", 1.0) if isinstance(info, dict) else np.array([i.get("price", 1.0) for i in info])
         return price * super().compute_reward(achieved_goal, desired_goal, info)
 
@@ -164,7 +169,7 @@ def reward_reads_info(library: Library) -> str:
 
 
 class _FixedGoal(Walk):
-    def reset(self, **kwargs: Any) -> Any:
+    def reset(self, **kwargs: Any) -> tuple[dict, dict]:
         return super().reset(seed=kwargs.get("seed"), options={"goal": np.array([5, 5])})
 
 
@@ -183,14 +188,14 @@ def normalized_goals(library: Library) -> str:
 
 
 class _Penalized(Walk):
-    def step(self, action: Any) -> Any:
-        observation, reward, *rest = super().step(action)
-        return observation, reward - 5 * (self.cell[0] == 0), *rest
+    def step(self, action: np.ndarray) -> Step:
+        observation, reward, terminated, truncated, info = super().step(action)
+        return observation, reward - 5 * (self.cell[0] == 0), terminated, truncated, info
 
 
 @scenario(
     "her-hidden-penalty",
-    title="HER where step() adds a penalty that compute_reward does not know",
+    title="HER where step() adds, in mid-episode, a penalty that compute_reward does not know",
     upstream="Relabelled rewards lack it, and nothing says so",
     ours="One warning, with the figures and the remedy",
     symptom="0 warning",
@@ -201,6 +206,67 @@ def hidden_penalty(library: Library) -> str:
         learner(library, _Penalized(), learning_starts=40, train_freq=10).learn(100)
     count = sum("disagree" in str(warning.message) for warning in caught)
     return judge(count == 1, f"{count} warning(s)")
+
+
+@scenario(
+    "her-crash-penalty",
+    title="HER where step() adds a penalty for a crash that ends the episode, as in parking-v0",
+    upstream="Relabelled crashes are free",
+    ours="They keep the penalty",
+    symptom="crashes are free",
+)
+def crash_penalty(library: Library) -> str:
+    batch = learner(library, PitWalk(in_info=False)).learn(100).replay_buffer.sample(_ROWS)
+    rewards = batch.rewards[batch.next_observations["achieved_goal"][:, 0] == 0]
+    free = int((rewards > -5).sum())
+    return judge(free == 0, f"{free} of {len(rewards)} crashes are free")
+
+
+@scenario(
+    "her-crash-in-info",
+    title="HER where episodes end at the goal, and compute_reward reads a crash penalty from info",
+    upstream="Relabelled steps that reach their goal do not end",
+    ours="A goal is reached if it earns what an equal pair earns with the same info",
+    symptom="ends are wrong",
+)
+def crash_in_info(library: Library) -> str:
+    model = learner(library, PitWalk(in_info=True, ends=True), replay_buffer_kwargs={"copy_info_dict": True})
+    batch = model.learn(150).replay_buffer.sample(_ROWS)
+    crashed = (batch.next_observations["achieved_goal"][:, 0] == 0).numpy()
+    wrong = np.count_nonzero(batch.dones.numpy()[:, 0] != (reached(batch) | crashed))
+    return judge(wrong == 0, f"{wrong} of {_ROWS} ends are wrong")
+
+
+class _PaidByInfo(Walk):
+    def compute_reward(self, achieved_goal: Goal, desired_goal: Goal, info: Any) -> Reward:
+        return info["is_success"] - 1.0 if isinstance(info, dict) else np.array([i["is_success"] - 1.0 for i in info])
+
+
+@scenario(
+    "her-reward-ignores-goals",
+    title="HER with a compute_reward that reads info['is_success'] and ignores its goals",
+    upstream="A KeyError, and with copy_info_dict every new goal is paid as the real one was",
+    ours="An error that says so, in check_env too",
+    symptom="accepted without an error",
+    report="sb3#1550",
+)
+def reward_ignores_goals(library: Library) -> str:
+    with refused("never changes the reward"):
+        learner(library, _PaidByInfo(), learning_starts=12, replay_buffer_kwargs={"copy_info_dict": True}).learn(14)
+    return "refused, as another goal never changes the reward"
+
+
+@scenario(
+    "her-goal-in-observation",
+    title="HER where observation holds goal - position",
+    upstream="It keeps the old goal",
+    ours="Columns that are affine in the goal are relabelled",
+    symptom="show the old goal",
+)
+def goal_in_observation(library: Library) -> str:
+    shown = learner(library, OffsetWalk()).learn(60).replay_buffer.sample(_ROWS).observations
+    wrong = int((shown["observation"] != shown["desired_goal"] - shown["achieved_goal"]).any(dim=1).sum())
+    return judge(wrong == 0, f"{wrong} of {_ROWS} observations show the old goal")
 
 
 @scenario(

@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -15,7 +16,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 import sb3_shapefix
 from sb3_shapefix import DQN, SAC, HerReplayBuffer, make_vec_env
 from sb3_shapefix.errors import CheckpointError, HindsightError
-from sb3_shapefix.repros.goal_toys import NestedWalk, RoomWalk, Walk, flattened, learner, reached
+from sb3_shapefix.repros.goal_toys import NestedWalk, PitWalk, RoomWalk, Walk, flattened, learner, reached
 from sb3_shapefix.repros.scenario import OURS, UPSTREAM
 from sb3_shapefix.repros.toys import box
 
@@ -184,20 +185,56 @@ def test_a_buffer_pickled_by_upstream_loads_and_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("library", [OURS, UPSTREAM])
-@pytest.mark.parametrize(("make", "n_envs", "words"), [(Walk, 2, "n_envs=1"), (NestedWalk, 1, "shapes")])
-def test_a_buffer_for_other_envs_is_refused_and_the_old_one_kept(library, make, n_envs, words, tmp_path):
+def test_a_buffer_for_other_spaces_is_refused_and_the_old_one_kept(library, tmp_path):
     learner(library, Walk()).learn(6).save_replay_buffer(tmp_path / "buffer")
-    model = learner(OURS, make_vec_env(make, n_envs), SAC)
+    model = learner(OURS, NestedWalk(), SAC)
     before = model.replay_buffer
-    with pytest.raises(CheckpointError, match=words):
+    with pytest.raises(CheckpointError, match="shapes"):
         model.load_replay_buffer(tmp_path / "buffer")
     assert model.replay_buffer is before
+
+
+@pytest.mark.parametrize("library", [OURS, UPSTREAM])
+@pytest.mark.parametrize(("saved", "loaded"), [(1, 3), (4, 1), (3, 2)])
+def test_a_buffer_loads_into_another_number_of_envs_with_every_episode(library, saved, loaded, tmp_path):
+    def steps_in(buffer):
+        rows = [table[: buffer.size()].reshape(-1, 2) for table in (buffer.actions, *buffer.observations.values())]
+        return {*map(tuple, np.hstack(rows).tolist())}
+
+    env = sb3.common.env_util.make_vec_env(lambda: RoomWalk(ends=True, size=3), saved)
+    first = learner(library, env, replay_buffer_kwargs={"copy_info_dict": True}).learn(120)
+    first.save_replay_buffer(tmp_path / "buffer")
+    model = learner(OURS, make_vec_env(lambda: RoomWalk(ends=True, size=3), loaded), SAC, learning_starts=0)
+    model.load_replay_buffer(tmp_path / "buffer")
+    buffer = model.replay_buffer
+    assert buffer.n_envs == loaded and steps_in(buffer) == steps_in(first.replay_buffer)
+    successes = [info["is_success"] for info in buffer.infos[: buffer.size()].flat]
+    assert successes == (buffer.rewards[: buffer.size()] == 0).ravel().tolist()
+    assert model.learn(6)._n_updates > 0
+    assert rooms_are_kept_apart(model)
+    assert_right(model)
+
+
+def test_an_episode_that_never_ends_is_trained_on():
+    model = learner(OURS, Walk(length=np.inf, size=2), SAC, learning_starts=20).learn(30)
+    assert model._n_updates == 10
+    assert_right(model)
+
+
+@pytest.mark.filterwarnings("error:.*n_steps")
+@pytest.mark.parametrize("settings", [{"n_steps": 3}, {"replay_buffer_kwargs": {"n_steps": 3, "gamma": 0.5}}])
+def test_n_steps_reach_the_buffer_and_survive_a_checkpoint(settings, tmp_path):
+    learner(OURS, Walk(), SAC, gamma=0.5, learning_starts=10, **settings).learn(14).save(tmp_path / "model")
+    batch = SAC.load(tmp_path / "model", Walk()).learn(12).replay_buffer.sample(100)
+    assert set(batch.discounts.flatten().tolist()) == {0.5, 0.25, 0.125}
+    upstreams = sb3.SAC.load(tmp_path / "model", Walk(), n_steps=1)
+    assert type(upstreams.replay_buffer) is sb3.HerReplayBuffer
 
 
 def test_a_buffer_from_a_later_release_is_refused():
     buffer = learner(OURS, Walk()).replay_buffer
     with pytest.raises(CheckpointError, match="Upgrade"):
-        buffer.__setstate__({**buffer.__getstate__(), "format": 2})
+        buffer.__setstate__({**buffer.__getstate__(), "format": 3})
 
 
 def test_relabelling_without_an_env_names_set_env(tmp_path):
@@ -208,3 +245,12 @@ def test_relabelling_without_an_env_names_set_env(tmp_path):
         SAC.load(tmp_path / "model").load_replay_buffer(tmp_path / "buffer")
     with pytest.raises(HindsightError, match="set_env"):
         pickle.loads(pickle.dumps(model.replay_buffer)).sample(8)
+
+
+def test_a_buffer_of_format_2_opens_whole():
+    model = learner(OURS, PitWalk(in_info=False, ends=True), SAC)
+    model.load_replay_buffer(Path(__file__).parents[1] / "saved" / "hindsight-2.pkl")
+    buffer = model.replay_buffer
+    assert (buffer.pos, buffer.rewards.sum(), buffer.successes.sum()) == (40, -64, 6)
+    assert [*buffer.__getstate__()["findings"].values()] == [True, -5, False, None]
+    assert model.learn(6).replay_buffer.sample(200).rewards.min() == -6

@@ -19,8 +19,19 @@ import sb3_shapefix
 from sb3_shapefix import AdaptEnv, HerReplayBuffer
 from sb3_shapefix.envs.remote import runner
 from sb3_shapefix.errors import HindsightError
-from sb3_shapefix.her.wrappers.pipeline import trace_goals
-from sb3_shapefix.repros.goal_toys import KEYS, ImageWalk, MapGoals, NestedWalk, NumberedWalk, Walk, flattened
+from sb3_shapefix.her.wrappers.trace import trace_goals
+from sb3_shapefix.repros.goal_toys import (
+    KEYS,
+    ImageWalk,
+    MapGoals,
+    NestedWalk,
+    NumberedWalk,
+    Walk,
+    flattened,
+    learner,
+    reached,
+)
+from sb3_shapefix.repros.scenario import OURS
 from sb3_shapefix.repros.toys import Toy, box
 from sb3_shapefix.spaces.tree import leaves, pick
 
@@ -99,6 +110,40 @@ class ExactlyOneAway(Walk):
         return -1.0 * (np.abs(achieved_goal - desired_goal).sum(axis=-1) != 1)
 
 
+class Wide(Walk):
+    """Declares far more room than it uses."""
+
+    def goal_space(self):
+        return box(2, low=-100, high=100)
+
+
+class Unbounded(Walk):
+    def goal_space(self):
+        return box(2, low=-np.inf, high=np.inf)
+
+    def show(self, cell):
+        return np.float32(cell / 16)
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return super().compute_reward(16 * achieved_goal, 16 * desired_goal, info)
+
+
+class OffGrid(Walk):
+    def show(self, cell):
+        return np.float32(0.9 * cell + 0.3)
+
+
+class Listed(gym.ObservationWrapper):
+    """Adds a list of varying length, which changes every key when it is encoded."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = spaces.Dict({**env.observation_space, "trail": spaces.Sequence(box(2, high=9))})
+
+    def observation(self, observation):
+        return {**observation, "trail": (observation["observation"],) * (self.unwrapped.t % 3)}
+
+
 def gymnasium_flattened(env):
     space = env.observation_space["desired_goal"]
     return MapGoals(env, lambda goal: spaces.flatten(space, goal), spaces.flatten_space(space))
@@ -122,6 +167,13 @@ ENVS = {
     "lopsided": lambda: Lopsided(Walk()),
     "own reward": lambda: OwnReward(Walk()),
     "exposed reward": lambda: Exposing(Walk()),
+    "rounded": lambda: MapGoals(OffGrid(), lambda goal: goal.round(4), box(2, high=5)),
+    "scaled and rounded": lambda: MapGoals(Walk(), lambda goal: (goal / 7).round(4), box(2)),
+    "slightly noisy": lambda: MapGoals(ExactlyOneAway(), lambda goal: goal + np.random.normal(0, 1e-6, 2), box(2)),
+    "clipped": lambda: MapGoals(Wide(), lambda goal: goal.clip(-1, 10), box(2, high=10)),
+    "clipped, unbounded": lambda: MapGoals(Unbounded(), lambda goal: goal.clip(-1, 1), box(2)),
+    "scaled and clipped": lambda: MapGoals(Wide(), lambda goal: (goal / 4 - 0.5).clip(-1, 1), box(2)),
+    "beside a list": lambda: AdaptEnv(Listed(NumberedWalk()), max_length=2),
     "image": ImageWalk,
     "float image": lambda: MapGoals(ImageWalk(), lambda goal: goal.transpose(2, 0, 1) / 255, box(3, 36, 36, low=0)),
     "nested": lambda: AdaptEnv(NestedWalk()),
@@ -222,12 +274,12 @@ def test_any_leaf_order_is_recovered(space, rng, rescale):
 
 
 class Relative(gym.ObservationWrapper):
-    def __init__(self, env, key):
+    def __init__(self, env, key, change=np.positive):
         super().__init__(env)
-        self.key = key
+        self.key, self.change = key, change
 
     def observation(self, observation):
-        return {**observation, self.key: observation["desired_goal"] - observation["achieved_goal"]}
+        return {**observation, self.key: self.change(observation["desired_goal"] - observation["achieved_goal"])}
 
 
 class InStep(gym.Wrapper):
@@ -247,9 +299,43 @@ OPAQUE = {
 }
 
 
-def test_a_goal_that_leaks_into_the_observation_is_refused_whatever_the_reward():
-    with pytest.raises(HindsightError, match=r"Relative mixes.*features extractor"):
-        buffer_for(vec_env.DummyVecEnv([lambda: Relative(Walk(), "observation")]), compute_reward=lambda *pair: 0)
+def test_a_wrapper_that_puts_the_offset_to_the_goal_into_the_observation():
+    model = learner(OURS, Relative(Walk(), "observation", lambda offset: offset / 5 + 1))
+    for steps in 6, 6, 90:
+        batch = model.learn(steps).replay_buffer.sample(100)
+        for part in batch.observations, batch.next_observations:
+            offset = part["desired_goal"] - part["achieved_goal"]
+            np.testing.assert_allclose(part["observation"], offset / 5 + 1, atol=1e-5)
+    assert reached(batch).mean() > 0.2
+
+
+def test_any_other_use_of_the_goal_is_refused_unless_a_function_computes_it():
+    def make():
+        return Relative(Walk(), "observation", np.abs)
+
+    def compute_observation(observation, desired_goal):
+        return {"observation": np.abs(desired_goal - observation["achieved_goal"])}
+
+    with pytest.raises(HindsightError, match=r"Relative mixes.*compute_observation.*features extractor"):
+        buffer_for(vec_env.DummyVecEnv([make]), compute_reward=lambda *pair: 0)
+    batch = buffer_for(vec_env.DummyVecEnv([make]), compute_observation=compute_observation).sample(100)
+    for part in batch.observations, batch.next_observations:
+        assert (part["observation"] == (part["desired_goal"] - part["achieved_goal"]).abs()).all()
+
+
+def test_a_wrapper_that_clips_goals_often_is_refused():
+    buffer = buffer_for(vec_env.DummyVecEnv([lambda: MapGoals(Wide(), lambda goal: goal.clip(-3, 0.5), box(2))]))
+    with pytest.raises(HindsightError, match=r"MapGoals has clipped.*compute_reward=function"):
+        buffer.sample(8)
+
+
+def test_steps_whose_goals_were_clipped_stay_real():
+    env = MapGoals(Wide(size=60), lambda goal: goal.clip(-9, 57.5) / 60, box(2))
+    buffer = learner(OURS, env).learn(900).replay_buffer
+    batch = buffer.sample(5000)
+    clipped = (batch.next_observations["achieved_goal"] > 0.958).any(dim=1).numpy()
+    assert clipped.sum() > 50 and reached(batch)[~clipped].mean() > 0.2
+    assert (batch.rewards[clipped] == -1).all()
 
 
 @pytest.mark.parametrize(("make", "words"), OPAQUE.values(), ids=OPAQUE)

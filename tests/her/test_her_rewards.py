@@ -224,9 +224,32 @@ class Near(Walk):
         return -distance(achieved_goal, desired_goal)
 
 
+def test_ends_near_the_goal_follow_it_if_info_calls_them_successes():
+    achieved, desired, _, dones = columns(collect(Near(ends=True, size=3), 200).sample(500))
+    np.testing.assert_array_equal(dones, distance(achieved, desired) < 0.3)
+
+
+def test_a_success_on_the_last_step_is_no_end_at_the_goal_if_episodes_go_on_after_others():
+    class Homing(Dense):
+        def step(self, action):
+            self.cell = self.goal + 0.3 * 0.5**self.t
+            observation, reward, _, out_of_time, _ = super().step(np.zeros(2))
+            return observation, reward, out_of_time, False, {"is_success": reward > -0.2}
+
+        def reset(self, **kwargs):
+            return super().reset(seed=kwargs.get("seed"), options={"goal": np.ones(2)})
+
+    achieved, _, _, dones = columns(collect(Homing(), 60).sample(300))
+    np.testing.assert_array_equal(dones, achieved[:, 0] < 1.01)
+
+
 def test_ends_that_cannot_be_inferred_get_one_warning():
-    with pytest.warns(ShapefixWarning, match="compute_terminated") as caught:
-        learner(OURS, Near(ends=True, size=3), learning_starts=200, train_freq=50).learn(400)
+    class Silent(Near):
+        def step(self, action):
+            return *super().step(action)[:4], {}
+
+    with pytest.warns(ShapefixWarning, match="is_success.*compute_terminated") as caught:
+        learner(OURS, Silent(ends=True, size=3), learning_starts=200, train_freq=50).learn(400)
     assert len(caught) == 1
 
 
@@ -308,7 +331,7 @@ def test_the_description_of_a_wrapped_env():
     assert lines[1:] == [
         "rewards: compute_reward, called one pair at a time, then TransformReward",
         "infos: not read, so not kept",
-        "ends: where the reward is 1, as real episodes show; other ends stay",
+        "ends: where the reward is equal to that of a reached goal, as real episodes show; other ends stay",
     ]
 
 

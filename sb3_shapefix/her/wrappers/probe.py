@@ -1,10 +1,9 @@
-"""Find out what a user's ObservationWrapper does to goals, by showing a copy of it made-up observations."""
+"""Find out what a user's ObservationWrapper does to goals, by showing it made-up observations."""
 
 import contextlib
 import copy
-import pickle
+import enum
 import random
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,34 +11,20 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 
-from sb3_shapefix.errors import HindsightError
+from sb3_shapefix.her.sandbox import Sandbox
 from sb3_shapefix.her.wrappers.affine_map import AffineMap, Columns
 from sb3_shapefix.her.wrappers.transforms import Effect, GoalSpaces
 from sb3_shapefix.spaces.tree import Path, pick
 
 _N_CHECKS = 16
-_BOOKKEEPING = {"env", "_observation_space", "_action_space", "_metadata", "_cached_spec", "_saved_kwargs"}
 
 
-@contextlib.contextmanager
-def copy_of(wrapper: gym.Wrapper) -> Iterator[Any]:
-    """A copy of ``wrapper`` over the same env. Its state is its own, and the env's random stream is put back."""
-    duplicate = object.__new__(type(wrapper))
-    shared = {id(wrapper): duplicate, id(wrapper.env): wrapper.env, id(wrapper.unwrapped): wrapper.unwrapped}
-    for name, value in vars(wrapper).items():
-        if isinstance(value, list | dict | set | deque) and len(value) > 1000:
-            value = copy.copy(value)  # a long record: it is appended to, and a deep copy would take ages
-        elif not (value is None or name in _BOOKKEEPING):
-            with contextlib.suppress(Exception):  # a lock or a file cannot be copied, and is shared
-                value = copy.deepcopy(value, shared)
-        vars(duplicate)[name] = value
-    bits = getattr(getattr(wrapper.unwrapped, "_np_random", None), "bit_generator", None)
-    state = None if bits is None else bits.state
-    try:
-        yield duplicate
-    finally:
-        if bits is not None:
-            bits.state = state
+class GoalUse(enum.IntEnum):
+    """How a wrapper uses the desired goal in other parts of the observation."""
+
+    NONE = 0
+    AFFINE = 1
+    OTHER = 2
 
 
 @contextlib.contextmanager
@@ -72,41 +57,73 @@ def _goal_in(observation: dict, columns: Columns) -> np.ndarray:
     return np.concatenate(parts).astype(np.float64)
 
 
-def probe(wrapper: gym.Wrapper, inner: GoalSpaces, outer: GoalSpaces) -> Effect | None:
-    """
-    Work out ``wrapper.observation``, and check the result on random observations.
+def _numbers_in(value: object) -> list[float]:
+    if isinstance(value, dict | tuple):
+        return [x for part in (value.values() if isinstance(value, dict) else value) for x in _numbers_in(part)]
+    array = np.ravel(value)  # type: ignore[call-overload]
+    return array.tolist() if array.dtype.kind in "biuf" else []
 
-    :return: None if it leaves the goals as they are
-    :raises NotInvertible: If goals cannot be had back from what it returns
-    """
-    space = copy.deepcopy(wrapper.env.observation_space)
-    space.seed(0)
-    rng, template = np.random.default_rng(0), space.sample()
-    achieved, desired, achieved_out, desired_out = map(Columns, (*inner, *outer))
-    with _global_streams_kept(), copy_of(wrapper) as duplicate:
 
-        def show(achieved_row: np.ndarray, desired_row: np.ndarray, rest: object = template) -> dict:
-            observation = _with_goal(copy.deepcopy(rest), achieved, achieved_row)
-            return duplicate.observation(_with_goal(observation, desired, desired_row))
+class _Probe:
+    """Shows observations with chosen goals to a stand-in for ``wrapper``."""
 
-        def other_parts(desired_row: np.ndarray) -> bytes:
-            shown = show(achieved.low, desired_row)
-            return pickle.dumps([part for key, part in shown.items() if key not in outer.desired.keys])
+    def __init__(self, wrapper: gym.Wrapper, inner: GoalSpaces, outer: GoalSpaces) -> None:
+        self._wrapper, self._goal_keys = Sandbox().isolate(wrapper), outer.desired.keys
+        self._space = copy.deepcopy(wrapper.env.observation_space)
+        self._space.seed(0)
+        self._rng, self._template = np.random.default_rng(0), self._space.sample()
+        self._achieved, self._desired, self._achieved_out, self._desired_out = map(Columns, (*inner, *outer))
 
+    def _show(self, achieved_row: np.ndarray, desired_row: np.ndarray, rest: object = None) -> dict:
+        observation = _with_goal(copy.deepcopy(rest or self._template), self._achieved, achieved_row)
+        return self._wrapper.observation(_with_goal(observation, self._desired, desired_row))
+
+    def effect(self) -> Effect | None:
+        achieved, desired, show = self._achieved, self._desired, self._show
+        achieved_out, desired_out = self._achieved_out, self._desired_out
         achieved_map = AffineMap(achieved, achieved_out, lambda row: _goal_in(show(row, desired.low), achieved_out))
         desired_map = AffineMap(desired, desired_out, lambda row: _goal_in(show(achieved.low, row), desired_out))
         for _ in range(_N_CHECKS):
-            achieved_row, desired_row = achieved.draw(rng), desired.draw(rng)
-            shown = show(achieved_row, desired_row, space.sample())
+            achieved_row = achieved.draw(self._rng, achieved_map.low, achieved_map.high)
+            desired_row = desired.draw(self._rng, desired_map.low, desired_map.high)
+            shown = show(achieved_row, desired_row, self._space.sample())
             achieved_map.verify(achieved_row, _goal_in(shown, achieved_out))
             desired_map.verify(desired_row, _goal_in(shown, desired_out))
-        # The third call tells a part that follows the goal from one that is random or counts calls.
-        first, moved, again = map(other_parts, (desired.low, desired.draw(rng), desired.low))
-        if first == again and (moved != first or other_parts(desired.high) != first):
-            raise HindsightError(  # no function of the user's could put that right
-                f"{type(wrapper).__name__} mixes the desired goal into other parts of the observation, which would "
-                "still show the old goal after relabelling. Compute those in a features extractor instead."
-            )
-    if achieved_map.identity and desired_map.identity:
-        return None
-    return Effect(achieved_map, desired_map, achieved_map.same_as(desired_map))
+        if achieved_map.is_identity and desired_map.is_identity:
+            return None
+        return Effect(achieved_map, desired_map, achieved_map.same_as(desired_map))
+
+    def goal_use(self) -> GoalUse:
+        achieved, desired = self._achieved, self._desired
+
+        def other_parts(achieved_row: np.ndarray, desired_row: np.ndarray, rest: object = None) -> np.ndarray:
+            shown = self._show(achieved_row, desired_row, rest)
+            return np.array(_numbers_in({key: part for key, part in shown.items() if key not in self._goal_keys}))
+
+        goals = [desired.low, desired.high, desired.draw(self._rng, desired.low, desired.high)]
+        first, second, third, again = (other_parts(achieved.low, row) for row in (*goals, desired.low))
+        # The repeated call tells a part that follows the goal from one that is random or counts calls.
+        follows = (first == again) & ((second != first) | (third != first))
+        if not follows.any():
+            return GoalUse.NONE
+        # An affine function changes by the same amount wherever the goal makes the same move.
+        start = desired.representable((goals[2] + desired.low) / 2)
+        elsewhere, rest = achieved.draw(self._rng, achieved.low, achieved.high), self._space.sample()
+        step = other_parts(elsewhere, start + (desired.high - desired.low) / 2, rest) - other_parts(
+            elsewhere, start, rest
+        )
+        expected = (second - first)[follows] / 2
+        is_affine = expected.all() and np.allclose(step[follows], expected, rtol=1e-3, atol=0)
+        return GoalUse.AFFINE if is_affine else GoalUse.OTHER
+
+
+def probe(wrapper: gym.Wrapper, inner: GoalSpaces, outer: GoalSpaces) -> tuple[Effect | None, GoalUse]:
+    """
+    Work out ``wrapper.observation``, and check the result on random observations.
+
+    :return: What it does to the goals, or None if nothing, and what else it does with the desired one
+    :raises NotInvertible: If goals cannot be had back from what it returns
+    """
+    with _global_streams_kept():
+        tester = _Probe(wrapper, inner, outer)
+        return tester.effect(), tester.goal_use()

@@ -48,6 +48,15 @@ def cast(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
 
 
 class Transform(ABC):
+    #: Whether the wrapper rounds goals or adds noise to them, so that they come back slightly off
+    approximate = False
+    #: Whether it clips goals, and :meth:`is_clipped` is worth calling
+    clips = False
+
+    def is_clipped(self, goals: Goals) -> np.ndarray:
+        """Which of the goals above the wrapper lie where it clips, so that they cannot be had back."""
+        return np.zeros(len(goals[0]), bool)
+
     @abstractmethod
     def undo(self, goals: Goals) -> Goals:
         """The goals below the wrapper."""
