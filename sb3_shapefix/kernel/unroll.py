@@ -14,6 +14,7 @@ from sb3_shapefix.type_aliases import LstmState
 _BLOCK = 64
 # Beyond this many multiply-adds, torch's threads gain more than the copies cost.
 _TILED_LIMIT = 2**26
+# Transposing a matrix with more entries than this costs more than it gains on so few sequences.
 _LARGE, _FEW_SEQUENCES = 2**16, 16
 
 
@@ -66,9 +67,8 @@ def _tiled_product(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> np.n
         out[:] = matmul(left, right)
     else:
         blocks = np.ascontiguousarray(right.reshape(inner, -1, width).swapaxes(0, 1))
-        np.matmul(
-            left.reshape(-1, 1, height, inner), blocks, out.reshape(-1, height, len(blocks), width).swapaxes(1, 2)
-        )
+        tiles = out.reshape(-1, height, len(blocks), width).swapaxes(1, 2)
+        np.matmul(left.reshape(-1, 1, height, inner), blocks, tiles)
     return out
 
 
@@ -84,7 +84,7 @@ def _recurrence(
     block = n_columns if n_columns % _BLOCK else _BLOCK
     blocks = workspace.array("blocks", n_twins, n_columns // block, width, block)
     if not matrices[0].flags.c_contiguous and matrices[0].size > _LARGE and n_sequences <= _FEW_SEQUENCES:
-        blocks = blocks.reshape(n_twins, -1, block, width).swapaxes(2, 3)  # Transposing would cost more than it gains.
+        blocks = blocks.reshape(n_twins, -1, block, width).swapaxes(2, 3)
     for own, matrix in zip(blocks, matrices, strict=True):
         own[:] = matrix.reshape(width, -1, block).swapaxes(0, 1)
     product = workspace.array("product", n_sequences * n_twins, n_columns)

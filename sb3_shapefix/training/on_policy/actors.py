@@ -168,7 +168,7 @@ class BatchingActor(KernelActor):
     def act(self, inputs: PolicyInputs) -> Step:
         actions, _, out, latent, _, actor_state = decision = self.kernel.decide(inputs)
         critic_input, critic_state = self.kernel.critic_input(inputs, decision)
-        self._waiting.append((critic_input, out, latent, actions))
+        self._waiting.append((critic_input, out, latent, actions.copy(), actions))  # The env may overwrite the last.
         state = _state_tensors(actor_state, critic_state) if actor_state and critic_state else None
         return Step(_UNREAD, actions.reshape(self.action_shape), _UNREAD, _UNREAD, state)
 
@@ -181,8 +181,8 @@ class BatchingActor(KernelActor):
         if self._waiting:
             buffer, shape = self.buffer, (len(self._waiting), self.buffer.n_envs)
             steps = slice(buffer.pos - shape[0], buffer.pos)
-            critic_input, out, latent, actions = map(np.concatenate, zip(*self._waiting, strict=True))
+            critic_input, out, latent, drawn, actions = map(np.concatenate, zip(*self._waiting, strict=True))
             buffer.actions[steps] = actions.reshape(*shape, -1)
             buffer.values[steps] = self.kernel.values(critic_input).reshape(shape)
-            buffer.log_probs[steps] = self.kernel.log_prob(out, latent, actions).reshape(shape)
+            buffer.log_probs[steps] = self.kernel.log_prob(out, latent, drawn).reshape(shape)
             self._waiting.clear()

@@ -195,3 +195,9 @@ def test_nan_in_a_rollout_is_named_and_changes_nothing(name):
     with pytest.raises(DivergenceError, match=rf"{name}.train\(\) .* the rollout's advantages"):
         model.train()
     np.testing.assert_array_equal(model.policy.parameters_to_vector(), before)
+
+
+def test_an_env_that_overwrites_its_action(monkeypatch):
+    step = Noise.step
+    monkeypatch.setattr(Noise, "step", lambda self, action: action.fill(0) or step(self, action))
+    assert not match("PPO", act=spaces.MultiDiscrete([2, 3])).rollout_buffer.actions.any()
