@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import DISCRETE, Toy, small
-from recorded import BOXES, CHOICES, MIXED, NESTED, assert_same_actions, played, replayed, trained
+from playing import BOXES, CHOICES, MIXED, NESTED, assert_same_actions, played, replayed, trained
 from stable_baselines3.common import vec_env
 
 import sb3_shapefix as sf

@@ -9,7 +9,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from helpers import Toy, small
-from recorded import BOXES, CHOICES, MIXED, NESTED, assert_same_actions, played, trained
+from playing import BOXES, CHOICES, MIXED, NESTED, assert_same_actions, played, trained
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecFrameStack
 
