@@ -71,6 +71,11 @@ class ShortReach(Reach):
 
 
 class EpisodicReach(Reach):
+    def compute_terminated(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+        return np.linalg.norm(achieved_goal - desired_goal, axis=-1) <= 0.05
+
+
+class PairEpisodicReach(Reach):
     """With a ``compute_terminated`` for one pair at a time, as PointMaze has."""
 
     def compute_terminated(self, achieved_goal: Any, desired_goal: Any, info: Any) -> bool:
@@ -90,6 +95,7 @@ class Case(NamedTuple):
     batch_size: int = 256
     venv: Callable[[list], vec_env.VecEnv] = vec_env.DummyVecEnv
     settings: dict[str, Any] = {}
+    n_steps: int = 1
 
 
 def _normalized(makers: list) -> vec_env.VecEnv:
@@ -104,10 +110,12 @@ CASES = [
     Case("1e6 transitions", size=1_000_000),
     Case("batch of 4096", batch_size=4096),
     Case("64 envs", size=64 * RECORDED, n_envs=64),
-    Case("ends at the goal, 8 envs", EpisodicReach, 16_000, 8),
+    Case("compute_terminated for a batch, 8 envs", EpisodicReach, 16_000, 8),
+    Case("compute_terminated for one pair, 8 envs", PairEpisodicReach, 16_000, 8),
     Case("VecNormalize", venv=_normalized),
     Case("VecNormalize, episodes of 6 steps", ShortReach, venv=_normalized),
     Case("SubprocVecEnv, 2 envs", n_envs=2, venv=vec_env.SubprocVecEnv),
+    Case("n_steps=3, against upstream's one step", n_steps=3),
     Case("copy_info_dict", settings={"copy_info_dict": True}),
     Case("a RewardWrapper", lambda: gym.wrappers.TransformReward(Reach(), lambda reward: 10 * float(reward))),
     Case("15 bits", BITS),
@@ -142,7 +150,9 @@ def record(venv: vec_env.VecEnv) -> list[tuple]:
 
 
 def build(side: type, case: Case, venv: vec_env.VecEnv) -> Any:
-    return side(case.size, venv.observation_space, venv.action_space, venv, "cpu", case.n_envs, **case.settings)
+    buffer = side(case.size, venv.observation_space, venv.action_space, venv, "cpu", case.n_envs, **case.settings)
+    buffer.n_steps = case.n_steps  # which upstream's does not read
+    return buffer
 
 
 def filled(side: type, case: Case, venv: vec_env.VecEnv, steps: list[tuple]) -> Any:
@@ -162,7 +172,9 @@ def filled(side: type, case: Case, venv: vec_env.VecEnv, steps: list[tuple]) -> 
 
 
 def add_all(buffer: Any, steps: list[tuple]) -> None:
+    venv = buffer.env.unwrapped
     for step in steps:
+        venv.buf_infos = step[-1]  # a DummyVecEnv still holds the step's infos when they are stored
         buffer.add(*step)
 
 

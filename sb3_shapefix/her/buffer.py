@@ -115,7 +115,6 @@ class HerReplayBuffer(EpisodeStorage, NStepSettings):
         """Forget how to relabel. The stored steps count as another env's from now on."""
         self._auditor = Auditor(earlier)
         self._relabeller: Relabeller | None = None
-        self._normalizer = None if self.env is None else unwrap_vec_normalize(self.env)
 
     @property
     def relabeller(self) -> Relabeller:
@@ -178,8 +177,8 @@ class HerReplayBuffer(EpisodeStorage, NStepSettings):
     ) -> None:
         row, relabeller = self.pos, self._relabeller
         for env in self._write(obs, next_obs, action, reward, done, infos):
-            if self._normalizer is not None:
-                restore_terminal(self, self._normalizer, row, env, infos[env])
+            if self.env is not None and (normalizer := unwrap_vec_normalize(self.env)):
+                restore_terminal(self, normalizer, row, env, infos[env])
             if relabeller and not relabeller.termination.is_known and not self.timeouts.item(row, env):
                 self._auditor.note_termination(self.rewards.item(row, env), self.successes.item(row, env))
         self._auditor.n_new += 1

@@ -139,6 +139,13 @@ def _apply_reward_wrapper(wrapper: gym.RewardWrapper, rewards: np.ndarray) -> np
     return singly(values)[positions]
 
 
+def _evaluate_isolated(method: GoalCallable, *args: Any) -> _Answer:
+    answer = _evaluate(Sandbox(copy_compiled=False).isolate(method), *args)
+    if answer.values is None:  # it may have passed a stand-in to compiled code
+        answer = _evaluate(Sandbox().isolate(method), *args)
+    return answer
+
+
 def _evaluate_method(env: Any, name: str, depth: int, *args: Any) -> _Answer:
     wrappers = []
     while depth:
@@ -146,9 +153,7 @@ def _evaluate_method(env: Any, name: str, depth: int, *args: Any) -> _Answer:
         if name == REWARD and isinstance(env, gym.RewardWrapper):
             wrappers.append(env)
         env = env.env
-    answer = _evaluate(getattr(Sandbox(copy_compiled=False).isolate(env), name), *args)
-    if answer.values is None:  # it may have passed a stand-in to compiled code
-        answer = _evaluate(getattr(Sandbox().isolate(env), name), *args)
+    answer = _evaluate_isolated(getattr(env, name), *args)
     while wrappers and answer.values is not None:
         answer = answer._replace(values=_apply_reward_wrapper(wrappers.pop(), answer.values))
     return answer
@@ -168,7 +173,8 @@ class GoalFunction:
         self.name, self.pipeline, self.explicit = name, pipeline, callable(source)
         self.reads_info = False
         if callable(source):
-            self._call = partial(_evaluate, source)
+            is_of_env = isinstance(getattr(source, "__self__", None), gym.Env)
+            self._call = partial(_evaluate_isolated if is_of_env else _evaluate, source)
         else:
             run, depth = source
             self._call = partial(run, _evaluate_method, name, depth)

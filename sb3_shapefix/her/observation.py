@@ -47,6 +47,13 @@ def _solve(inputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndar
     return weights, targets - inputs @ weights
 
 
+def _split_by_goal(episodes: np.ndarray, desired: np.ndarray) -> np.ndarray:
+    """Number the episodes from 0. One that changes its goal, by more than noise, counts as several."""
+    summary = desired @ np.random.default_rng(0).random(desired.shape[1])
+    bins = np.rint(50 * summary / (np.ptp(summary) or 1))
+    return np.unique(np.column_stack((episodes, bins)), axis=0, return_inverse=True)[1].ravel()
+
+
 def _affine_slopes(
     others: np.ndarray, achieved: np.ndarray, desired: np.ndarray, episodes: np.ndarray, is_first: np.ndarray
 ) -> np.ndarray | None:
@@ -125,10 +132,7 @@ class GoalColumns:
         if keys and goal_keys.issubset(small):
             parts = [_side_by_side(observations, some) for some in (keys, self._achieved_keys, self._desired_keys)]
             others, achieved, desired = np.nan_to_num(parts[0], posinf=0, neginf=0), parts[1], parts[2]
-            # An episode that changes its goal counts as several.
-            names = np.column_stack((episodes, desired @ np.random.default_rng(0).random(desired.shape[1])))
-            numbers = np.unique(names, axis=0, return_inverse=True)[1].ravel()
-            slopes = _affine_slopes(others, achieved, desired, numbers, is_first)
+            slopes = _affine_slopes(others, achieved, desired, _split_by_goal(episodes, desired), is_first)
             found = _offset_slopes(others, achieved, desired)
             if slopes is not None:
                 found = np.where(slopes.any(axis=0), slopes, found)

@@ -15,7 +15,7 @@ FORMAT = 2
 
 State = dict[str, Any]
 
-_NOT_SAVED = ("env", "index", "_auditor", "_relabeller", "_normalizer", "_discrete_keys", "_n_lone_steps")
+_NOT_SAVED = ("env", "index", "_auditor", "_relabeller", "_discrete_keys", "_n_lone_steps")
 _TABLES = ("actions", "rewards", "dones", "timeouts", "ep_start", "ep_length", "successes")
 _KEYED_TABLES = ("observations", "next_observations")
 

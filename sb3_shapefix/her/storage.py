@@ -26,7 +26,7 @@ def infos_at(table: np.ndarray, slots: np.ndarray) -> np.ndarray:
 class EpisodeStorage(UpstreamBuffer):
     """Stores whole episodes, and finds the ends that ``done`` does not mark. It knows nothing of goals."""
 
-    #: For each step, whether its info reported a success
+    #: For each last step, and each step of the first env, whether its info reported a success
     successes: np.ndarray
 
     def reset(self) -> None:
@@ -80,14 +80,14 @@ class EpisodeStorage(UpstreamBuffer):
         self.rewards[row], self.dones[row], self.ep_start[row] = reward, done, self._current_ep_start
         if self.full:
             self.timeouts[row] = self.ep_length[row] = self.successes[row] = 0
-        for env, info in enumerate(infos):
-            flag = info.get("is_success", info.get("success"))
-            if flag is not None and (flag if isinstance(flag, _SCALARS) else np.all(flag)):
-                self.successes[row, env] = True
         if self.copy_info_dict:
             self._keep_infos(row, infos)
         self.pos, self.full = after, self.full or after == 0
         ended = self.dones[row].nonzero()[0].tolist()
+        for env in 0, *ended:  # one env is enough to show whether episodes go on after a success
+            flag = infos[env].get("is_success", infos[env].get("success"))
+            if flag is not None and (flag if isinstance(flag, _SCALARS) else np.all(flag)):
+                self.successes[row, env] = True
         for env in ended:
             self._finish_episode(row, env, infos[env])
         return ended

@@ -168,8 +168,11 @@ class Restless(Walk):
         return np.hstack(parts).tolist(), len(self.calls), self.np_random.bit_generator.state
 
 
-def test_relabelling_never_changes_the_live_env():
-    model = learner(OURS, env := Restless()).learn(20)
+@pytest.mark.parametrize("given", [False, True])
+def test_relabelling_never_changes_the_live_env(given):
+    env = Restless()
+    settings = {"compute_terminated": env.compute_terminated} if given else {}
+    model = learner(OURS, env, replay_buffer_kwargs=settings).learn(20)
     before = copy.deepcopy(env.state())
     assert before[1] == 20
     assert reached(model.replay_buffer.sample(200)).any()
@@ -228,10 +231,12 @@ def test_with_a_fixed_goal_an_offset_is_told_from_the_distance_to_a_wall(name, g
     assert_shows(sampled(showing(AFFINE[name], 4, reset=reset)(), 60), AFFINE[name])
 
 
-@pytest.mark.parametrize("steps", [12, 24, 48, 96])
-def test_what_is_constant_in_each_episode_is_not_taken_for_the_goal(steps):
+@pytest.mark.parametrize("noise", [0, 1e-6])
+@pytest.mark.parametrize("steps", [12, 18, 48, 96])
+def test_what_is_constant_in_each_episode_is_not_taken_for_the_goal(steps, noise):
     def _observe(self):
-        return {**Walk._observe(self), "observation": np.float32(np.sin([self.episodes, 7 * self.episodes]))}
+        shown = {**Walk._observe(self), "observation": np.float32(np.sin([self.episodes, 7 * self.episodes]))}
+        return {**shown, "desired_goal": np.float32(self.goal + self.np_random.normal(0, noise, 2))}
 
     buffer = learner(OURS, custom(_observe=_observe)()).learn(steps).replay_buffer
     assert np.isin(buffer.sample(200).observations["observation"], buffer.observations["observation"]).all()

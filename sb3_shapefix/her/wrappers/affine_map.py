@@ -63,10 +63,11 @@ class Columns:
         """``row`` as the dtypes of the leaves can hold it."""
         return self.join(self.split(row[None]))[0].astype(np.float64)
 
-    def draw(self, rng: np.random.Generator, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        share = rng.random(len(low))
-        offset = np.where(self.n_categories > 0, np.floor(share * self.n_categories), share * (high - low))
-        return self.representable(low + offset)
+    def draw(self, rng: np.random.Generator, low: np.ndarray, high: np.ndarray, zoom: float = 1) -> np.ndarray:
+        """:param zoom: Shrinks the range of each Box towards its value nearest to 0"""
+        share, centre = rng.random(len(low)), np.clip(0, low, high)
+        in_box = centre + zoom * (low + share * (high - low) - centre)
+        return self.representable(np.where(self.n_categories > 0, low + np.floor(share * self.n_categories), in_box))
 
 
 def _sources(inner: Columns, response: Response, at_low: np.ndarray, at_high: np.ndarray) -> np.ndarray:
@@ -162,7 +163,7 @@ class AffineMap(Transform):
         error = self._excess_error(inner_row, outer_row)
         if not (np.isfinite(outer_row) & (error <= self._tolerance)).all():
             raise NotInvertible("does more to a goal than to reorder, rescale, clip or one-hot encode its values")
-        self._blur = np.maximum(self._blur, 8 * error)
+        self._blur = np.maximum(self._blur, np.minimum(8 * error, self._tolerance))
         self.approximate = bool(self._blur.any())
 
     @property

@@ -83,9 +83,9 @@ class _Probe:
         achieved_out, desired_out = self._achieved_out, self._desired_out
         achieved_map = AffineMap(achieved, achieved_out, lambda row: _goal_in(show(row, desired.low), achieved_out))
         desired_map = AffineMap(desired, desired_out, lambda row: _goal_in(show(achieved.low, row), desired_out))
-        for _ in range(_N_CHECKS):
-            achieved_row = achieved.draw(self._rng, achieved_map.low, achieved_map.high)
-            desired_row = desired.draw(self._rng, desired_map.low, desired_map.high)
+        for zoom in [1, 1e-3] * _N_CHECKS:  # only values near 0 are stored precisely enough to show slight noise
+            achieved_row = achieved.draw(self._rng, achieved_map.low, achieved_map.high, zoom)
+            desired_row = desired.draw(self._rng, desired_map.low, desired_map.high, zoom)
             shown = show(achieved_row, desired_row, self._space.sample())
             achieved_map.verify(achieved_row, _goal_in(shown, achieved_out))
             desired_map.verify(desired_row, _goal_in(shown, desired_out))
