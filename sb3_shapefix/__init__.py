@@ -8,12 +8,13 @@ from sb3_shapefix.check import check_env
 from sb3_shapefix.deploy.agent import Agent
 from sb3_shapefix.envs.adapt import AdaptEnv
 from sb3_shapefix.envs.dummy import DummyVecEnv
-from sb3_shapefix.envs.make import as_vec_env, make_vec_env
+from sb3_shapefix.envs.make import as_vec_env, make_atari_env, make_vec_env
 from sb3_shapefix.envs.subproc import SubprocVecEnv
 from sb3_shapefix.errors import (
     CheckpointError,
     DivergenceError,
     EnvContractError,
+    ExportError,
     HindsightError,
     InputError,
     ShapefixError,
@@ -27,8 +28,6 @@ from sb3_shapefix.networks.maskable_policies import MaskableRecurrentPolicy
 from sb3_shapefix.replay.demonstrations import Episode
 
 __version__ = "0.2.0"
-from sb3_shapefix.envs.make import make_atari_env
-from sb3_shapefix.errors import ExportError
 
 __all__ = [
     "A2C",

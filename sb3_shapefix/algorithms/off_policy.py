@@ -10,12 +10,12 @@ from sb3_shapefix.spaces.actions import ActionKind
 from sb3_shapefix.training.losses.dqn import DqnLearner, QrdqnLearner
 from sb3_shapefix.training.losses.sac import SacLearner, TqcLearner
 from sb3_shapefix.training.losses.td3 import Td3Learner
-from sb3_shapefix.training.off_policy.rollout import RolloutMixin
-from sb3_shapefix.training.off_policy.update import UpdateMixin
+from sb3_shapefix.training.off_policy.rollout import OffPolicyRolloutMixin
+from sb3_shapefix.training.off_policy.update import OffPolicyUpdateMixin
 from sb3_shapefix.type_aliases import Observation
 
 
-class OffPolicyMixin(ReplayMixin, RolloutMixin, UpdateMixin):
+class OffPolicyMixin(ReplayMixin, OffPolicyRolloutMixin, OffPolicyUpdateMixin):
     """All that the off-policy algorithms share."""
 
     def _policy_actions(self, observation: Observation) -> np.ndarray:

@@ -19,7 +19,7 @@ from stable_baselines3.td3 import policies as td3
 
 from sb3_shapefix.kernel.dense import ONE
 from sb3_shapefix.kernel.finite import finite
-from sb3_shapefix.kernel.noise import draw
+from sb3_shapefix.kernel.noise import draw, state_dependent_noise
 from sb3_shapefix.kernel.products import matmul, sum_rows
 from sb3_shapefix.kernel.q_networks import Network
 from sb3_shapefix.kernel.translate import Translator
@@ -128,26 +128,23 @@ class StateDependentActor(GaussianActor):
         translator.require_default(module, self._library.Actor, "reset_noise")
         translator.require(distribution.full_std and distribution.learn_features, "gSDE with full_std=False")
         translator.require(not distribution.use_expln, "gSDE with use_expln=True")
-        self._log_std, self._distribution = translator.weight(module, "log_std"), distribution
+        self._log_std, self._distribution = translator.weight(module, "log_std"), vars(distribution)
 
     def _exploration_noise(self, latent: np.ndarray) -> np.ndarray:
-        per_env = self._distribution.exploration_matrices
-        if 1 < len(latent) == len(per_env):
-            return (latent[:, None] @ per_env.detach().numpy())[:, 0]
-        return matmul(latent, self._distribution.exploration_mat.detach().numpy())
+        return state_dependent_noise(latent, self._distribution)
 
     def sample(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, Backward]:
         self.module.reset_noise()  # type: ignore[operator]
         trunk, n = self._trunk.forward(features), len(features) // 2
-        latent, matrix = trunk[-1], self._distribution.exploration_mat.detach().numpy()
+        latent, matrix = trunk[-1], self._distribution["exploration_mat"].detach().numpy()
         mean, variances = self._mean.forward(latent), np.exp(2 * self._log_std.data)
-        std = np.sqrt(matmul(latent * latent, variances) + self._distribution.epsilon)
+        std = np.sqrt(matmul(latent * latent, variances) + self._distribution["epsilon"])
         actions = np.tanh(finite(mean[-1] + matmul(latent, matrix)))
         # Upstream recovers the sample from the action, which it first keeps away from -1 and 1.
         inside = np.minimum(np.maximum(actions, -_ALMOST_ONE), _ALMOST_ONE)
         z = (np.arctanh(inside) - mean[-1]) / std
         slope = ONE - inside * inside
-        padded_slope = slope + self._distribution.epsilon
+        padded_slope = slope + self._distribution["epsilon"]
 
         def backward(d_actions: np.ndarray, d_log_prob: float) -> None:
             pull = d_log_prob * z[:n] / std[:n]

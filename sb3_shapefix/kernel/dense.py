@@ -161,7 +161,7 @@ class RunningNorm:
     """CrossQ's ``BatchRenorm1d`` in evaluation mode. Only a network that acts has one."""
 
     def __init__(self, module: BatchRenorm1d, *weights: Weight) -> None:
-        self._mean, self._var = module.ra_mean.numpy()[None], module.ra_var.numpy()[None]
+        self._mean, self._var = (module.get_buffer(name).numpy()[None] for name in ("ra_mean", "ra_var"))
         self._eps, self._affine = np.array(module.eps, np.float32), [weight.data[None] for weight in weights]
 
     def forward(self, x: np.ndarray) -> np.ndarray:

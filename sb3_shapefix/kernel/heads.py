@@ -15,7 +15,7 @@ import torch as th
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 
 from sb3_shapefix.kernel.dense import ONE, ZERO, Weight
-from sb3_shapefix.kernel.noise import draw
+from sb3_shapefix.kernel.noise import draw, state_dependent_noise
 from sb3_shapefix.kernel.products import matmul, sum_rows
 from sb3_shapefix.networks.masking import FORBIDDEN
 
@@ -103,10 +103,7 @@ class StateDependentGaussian(Gaussian):
         self.log_std.grad[:] *= np.exp(2 * self.log_std.data)
 
     def sample(self, out: np.ndarray, latent: np.ndarray) -> np.ndarray:
-        per_env = self.settings["exploration_matrices"]
-        if 1 < len(latent) == len(per_env):
-            return out + (latent[:, None] @ per_env.detach().numpy())[:, 0]
-        return out + matmul(latent, self.settings["exploration_mat"].detach().numpy())
+        return out + state_dependent_noise(latent, self.settings)
 
 
 def log_softmax(out: np.ndarray) -> np.ndarray:

@@ -8,12 +8,12 @@ from sb3_shapefix.kernel.dense import ONE
 from sb3_shapefix.kernel.q_networks import QNetwork
 from sb3_shapefix.kernel.translate import Translator
 from sb3_shapefix.training.losses.quantile_huber import quantile_huber
-from sb3_shapefix.training.off_policy.learner import Figures, Learner, Transitions
+from sb3_shapefix.training.off_policy.learner import Figures, OffPolicyLearner, Transitions
 
 _MINUS_ONE = -ONE
 
 
-class DqnLearner(Learner[DQN | QRDQN]):
+class DqnLearner(OffPolicyLearner[DQN | QRDQN]):
     """Moves the value of the action taken towards the reward plus the target network's best next value."""
 
     def __init__(self, translator: Translator, model: DQN | QRDQN) -> None:

@@ -9,11 +9,11 @@ from sb3_shapefix.kernel.dense import Weight
 from sb3_shapefix.kernel.q_networks import Critics
 from sb3_shapefix.kernel.translate import Translator
 from sb3_shapefix.training.losses.quantile_huber import quantile_huber
-from sb3_shapefix.training.off_policy.learner import Figures, Learner, Polyak, Transitions
+from sb3_shapefix.training.off_policy.learner import Figures, OffPolicyLearner, Polyak, Transitions
 from sb3_shapefix.training.packing import is_dense
 
 
-class SacLearner(Learner[SAC | TQC]):
+class SacLearner(OffPolicyLearner[SAC | TQC]):
     """Updates the entropy coefficient, the critics and the actor, in that order. The lowest critic counts."""
 
     def __init__(self, translator: Translator, model: SAC | TQC) -> None:

@@ -7,14 +7,14 @@ from sb3_shapefix.kernel.continuous_actors import DeterministicActor
 from sb3_shapefix.kernel.noise import draw
 from sb3_shapefix.kernel.q_networks import Critics
 from sb3_shapefix.kernel.translate import Translator
-from sb3_shapefix.training.off_policy.learner import Figures, Learner, Polyak, Transitions
+from sb3_shapefix.training.off_policy.learner import Figures, OffPolicyLearner, Polyak, Transitions
 
 
 def _clip(array: np.ndarray, limit: float) -> np.ndarray:
     return np.minimum(np.maximum(array, -limit), limit)
 
 
-class Td3Learner(Learner[TD3]):
+class Td3Learner(OffPolicyLearner[TD3]):
     def __init__(self, translator: Translator, model: TD3) -> None:
         super().__init__(translator, model)
         self.actor, self.actor_target = (self._network(DeterministicActor, name) for name in ("actor", "actor_target"))

@@ -47,7 +47,7 @@ _ACTORS: dict[type, tuple[str, Callable[[Translator, Any], GaussianActor | Deter
 }
 
 
-class KernelActor:
+class KernelPolicy:
     """``policy.predict`` in the kernel."""
 
     def __init__(self, translator: Translator) -> None:
@@ -101,7 +101,7 @@ def _greedy_on_torch(policy: BasePolicy, observation: Observation) -> np.ndarray
 class ExplorationMixin(OffPolicyAlgorithm):
     """Works in the spaces that the networks see."""
 
-    _actor_cache: KernelCache[KernelActor]
+    _actor_cache: KernelCache[KernelPolicy]
 
     if TYPE_CHECKING:
 
@@ -123,7 +123,7 @@ class ExplorationMixin(OffPolicyAlgorithm):
             if not deterministic and isinstance(self, DQN | QRDQN) and np.random.rand() < self.exploration_rate:
                 column = next(iter(observation.values())) if isinstance(observation, dict) else observation
                 return self._random_actions(len(column) if policy.is_vectorized_observation(observation) else 1), state
-            if actor := self._actor_cache.get(policy, KernelActor):
+            if actor := self._actor_cache.get(policy, KernelPolicy):
                 return actor.act(observation, deterministic), state
             if (greedy := _greedy_on_torch(policy, observation)) is not None:
                 return greedy, state

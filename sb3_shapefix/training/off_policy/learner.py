@@ -39,7 +39,7 @@ def _floats(value: np.ndarray | th.Tensor) -> np.ndarray:
     return array.astype(np.float32, copy=False).reshape(len(array), -1)
 
 
-class Learner(ABC, Generic[Model]):
+class OffPolicyLearner(ABC, Generic[Model]):
     """An algorithm's gradient step in the kernel. It reads the model's settings afresh at each step."""
 
     def __init__(self, translator: Translator, model: Model) -> None:

@@ -9,10 +9,10 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_shapefix.overrides import is_library_function
 from sb3_shapefix.training.callback_views import is_users
-from sb3_shapefix.training.off_policy.exploration import ExplorationMixin, KernelActor
+from sb3_shapefix.training.off_policy.exploration import ExplorationMixin, KernelPolicy
 
 
-class RolloutMixin(ExplorationMixin):
+class OffPolicyRolloutMixin(ExplorationMixin):
     def collect_rollouts(
         self,
         env: VecEnv,
@@ -74,7 +74,7 @@ class RolloutMixin(ExplorationMixin):
         return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, continue_training)
 
     def _show_distribution(self) -> None:
-        if self._last_obs is not None and (actor := self._actor_cache.get(self.policy, KernelActor)):
+        if self._last_obs is not None and (actor := self._actor_cache.get(self.policy, KernelPolicy)):
             actor.show_distribution(self._last_obs)
 
     def _end_episode(self, action_noise: ActionNoise | None, index: int | None, log_interval: int | None) -> None:

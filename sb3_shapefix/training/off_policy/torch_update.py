@@ -11,8 +11,8 @@ from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from torch.optim import Optimizer
 
-from sb3_shapefix.training.cnn import fast_cnns
 from sb3_shapefix.training.optimizers import TorchOptimizer
+from sb3_shapefix.training.torch_layers import fast_layers
 
 
 class _TensorDict(dict):
@@ -30,9 +30,8 @@ def _sample(own_sample: Callable, *args: Any, **kwargs: Any) -> object:
     samples = own_sample(*args, **kwargs)
     if not isinstance(samples, DictReplayBufferSamples):
         return samples
-    return samples._replace(
-        **{name: _TensorDict(getattr(samples, name)) for name in ("observations", "next_observations")}
-    )
+    observations, next_observations = _TensorDict(samples.observations), _TensorDict(samples.next_observations)
+    return samples._replace(observations=observations, next_observations=next_observations)
 
 
 @contextmanager
@@ -51,7 +50,7 @@ def _overriding(owner: object, name: str, method: Callable) -> Iterator[None]:
 def around_upstream_train(model: OffPolicyAlgorithm) -> Iterator[None]:
     """Send the model's optimizer steps through :class:`TorchOptimizer`, and prepare its samples for the networks."""
     with ExitStack() as stack:
-        stack.enter_context(fast_cnns(model.policy))
+        stack.enter_context(fast_layers(model.policy))
         for saved in {recursive_getattr(model, name) for name in model._get_torch_save_params()[0]}:
             if isinstance(saved, Optimizer):
                 stack.enter_context(_overriding(saved, "step", TorchOptimizer(saved).step))

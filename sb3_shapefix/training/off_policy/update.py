@@ -11,18 +11,18 @@ from sb3_shapefix.overrides import is_library_function
 from sb3_shapefix.replay.sampling import sample
 from sb3_shapefix.training.backend import KernelMixin
 from sb3_shapefix.training.divergence import diverged, is_non_finite
-from sb3_shapefix.training.off_policy.learner import Learner
+from sb3_shapefix.training.off_policy.learner import OffPolicyLearner
 from sb3_shapefix.training.off_policy.torch_update import around_upstream_train
 
 
-class UpdateMixin(KernelMixin[Learner], OffPolicyAlgorithm):
+class OffPolicyUpdateMixin(KernelMixin[OffPolicyLearner], OffPolicyAlgorithm):
     #: The algorithm's loss, if the kernel has one for it
-    _learner_class: ClassVar[type[Learner] | None] = None
+    _learner_class: ClassVar[type[OffPolicyLearner] | None] = None
 
-    def _build_learner(self, translator: Translator) -> Learner:
+    def _build_learner(self, translator: Translator) -> OffPolicyLearner:
         if self._learner_class is None:
             raise Unsupported(f"{type(self).__name__}'s networks")
-        for base in type(self).__mro__[type(self).__mro__.index(UpdateMixin) + 1 :]:
+        for base in type(self).__mro__[type(self).__mro__.index(OffPolicyUpdateMixin) + 1 :]:
             if "train" in vars(base):
                 translator.fingerprint.watch_method(base, "train")
         translator.require(is_library_function(super().train), "a custom train in a further base class")
@@ -49,7 +49,7 @@ class UpdateMixin(KernelMixin[Learner], OffPolicyAlgorithm):
                 raise
             raise diverged(self, "train", error, {}, {}) from error
 
-    def _train_in_kernel(self, learner: Learner, gradient_steps: int, batch_size: int) -> None:
+    def _train_in_kernel(self, learner: OffPolicyLearner, gradient_steps: int, batch_size: int) -> None:
         assert self.replay_buffer is not None
         optimizers = [optimizer.optimizer for optimizer in learner.optimizers]
         self._update_learning_rate(optimizers if len(optimizers) > 1 else optimizers[0])

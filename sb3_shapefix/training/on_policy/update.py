@@ -14,7 +14,6 @@ from sb3_shapefix.kernel.finite import NonFinite
 from sb3_shapefix.kernel.translate import Translator
 from sb3_shapefix.kernel.translate_actor_critic import translate_actor_critic
 from sb3_shapefix.overrides import is_library_function
-from sb3_shapefix.training.cnn import fast_cnns
 from sb3_shapefix.training.divergence import diverged, is_non_finite
 from sb3_shapefix.training.losses.actor_critic import A2cLoss, Figures, PpoLoss, ValueLoss
 from sb3_shapefix.training.on_policy.learners import Learner, autograd_learner
@@ -22,6 +21,7 @@ from sb3_shapefix.training.on_policy.minibatches import Minibatch, minibatches
 from sb3_shapefix.training.on_policy.predict import PredictMixin
 from sb3_shapefix.training.on_policy.rollout import RolloutMixin
 from sb3_shapefix.training.optimizers import KernelOptimizer
+from sb3_shapefix.training.torch_layers import fast_layers
 
 # Beyond this many activations in one layer, torch's threads gain more than its dispatch costs.
 _ACTIVATION_LIMIT = 2**21
@@ -62,7 +62,7 @@ class OnPolicyMixin(RolloutMixin, PredictMixin):
         self._update_learning_rate(self.policy.optimizer)
         # The kernel runs no CNN. NumPy's warnings are off, as the results are checked instead.
         on_torch = self._kernel_learner() is None
-        with fast_cnns(self.policy) if on_torch else nullcontext(), np.errstate(all="ignore"):
+        with fast_layers(self.policy) if on_torch else nullcontext(), np.errstate(all="ignore"):
             figures = self._update()
         buffer = self.rollout_buffer
         figures["explained_variance"] = explained_variance(buffer.values.flatten(), buffer.returns.flatten())

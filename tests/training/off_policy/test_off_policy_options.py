@@ -68,12 +68,13 @@ def test_on_torch(name, part, settings):
 
 
 @pytest.mark.parametrize("name", ["SAC", "TD3", "QRDQN"])
-@pytest.mark.parametrize("onednn", [True, False])
-def test_wide_networks(name, onednn, monkeypatch):
+@pytest.mark.parametrize(("onednn", "backend"), [(True, "kernel"), (False, "kernel"), (True, "torch")])
+def test_wide_networks(name, onednn, backend, monkeypatch):
     monkeypatch.setattr(th.backends.mkldnn, "enabled", onednn)
     # Adam's default epsilon would blow the rounding of a gradient near zero up to a whole step.
-    net = {"net_arch": [256, 96], "optimizer_kwargs": {"eps": 1e-4}}
-    match(name, lambda model: learn(model, 12), net=net, batch_size=260, learning_rate=3e-4)
+    net = {"net_arch": [256, 260], "optimizer_kwargs": {"eps": 1e-4}}
+    net["activation_fn"] = nn.ReLU if backend == "kernel" else nn.Softplus
+    match(name, lambda model: learn(model, 12), backend, net=net, batch_size=260, learning_rate=3e-4)
 
 
 @pytest.mark.parametrize(("name", "module"), [("SAC", "stable_baselines3.sac"), ("TQC", "sb3_contrib.tqc")])

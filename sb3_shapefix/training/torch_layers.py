@@ -1,4 +1,4 @@
-"""Faster training of the default CNN extractors on a CPU, under autograd."""
+"""Faster convolutions and dense layers on a CPU, for the updates that run on torch."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,9 +11,11 @@ from torch import nn
 
 from sb3_shapefix.kernel.products import onednn_linear, suits_onednn
 from sb3_shapefix.networks.extractors import FittedCNN
-from sb3_shapefix.overrides import hook_tables, uses_default_methods
+from sb3_shapefix.overrides import hook_tables, is_library_function, uses_default_methods
 
 _LAYERS = (nn.Conv2d, nn.ReLU, nn.Flatten)
+# With fewer weights than this, a layer does not repay the cost of a Python function in autograd.
+_WIDE_LAYER = 2**16
 
 
 def _takes_any_layout(layers: nn.Module) -> bool:
@@ -47,24 +49,31 @@ class _OnednnProduct(th.autograd.Function):
 
 def _linear(layer: nn.Linear, x: th.Tensor) -> th.Tensor:
     plain = x.is_cpu and x.ndim == 2 and x.dtype == layer.weight.dtype == th.float32 and layer.bias is not None
-    if plain and suits_onednn(len(x), layer.weight.detach().numpy()):
+    if plain and not th.is_autocast_enabled("cpu") and suits_onednn(len(x), layer.weight.detach().numpy()):
         return _OnednnProduct.apply(x, layer.weight) + layer.bias
     return nn.Linear.forward(layer, x)
 
 
-@contextmanager
-def fast_cnns(policy: nn.Module) -> Iterator[None]:
-    """
-    Within this block, the default CNNs in ``policy`` get ``channels_last`` images, and oneDNN for their dense layer.
+def _library_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """``module`` and those below it, down to the first that is a user's or is compiled."""
+    if is_library_function(module.forward) and not hasattr(module, "_orig_mod"):
+        yield module
+        for child in module.children():
+            yield from _library_modules(child)
 
-    The weights keep their layout, and a custom extractor is left alone.
+
+@contextmanager
+def fast_layers(policy: nn.Module) -> Iterator[None]:
+    """
+    Within this block, the default CNNs in ``policy`` get ``channels_last`` images, and large dense layers get oneDNN.
+
+    The weights keep their layout. A user's code might not expect either, so all that is below it is left alone.
     """
     with ExitStack() as undo:
-        for extractor in policy.modules():
-            if type(extractor) in (NatureCNN, FittedCNN) and _takes_any_layout(cnn := extractor.get_submodule("cnn")):
+        for module in set(_library_modules(policy)):
+            if type(module) in (NatureCNN, FittedCNN) and _takes_any_layout(cnn := module.get_submodule("cnn")):
                 undo.enter_context(cnn.register_forward_pre_hook(_channels_last))
-                for layer in extractor.modules():
-                    if isinstance(layer, nn.Linear) and uses_default_methods(layer, nn.Linear, "forward"):
-                        vars(layer)["forward"] = partial(_linear, layer)
-                        undo.callback(vars(layer).pop, "forward")
+            elif type(module) is nn.Linear and module.in_features * module.out_features >= _WIDE_LAYER:
+                vars(module)["forward"] = partial(_linear, module)
+                undo.callback(vars(module).pop, "forward")
         yield

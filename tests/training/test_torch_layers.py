@@ -9,7 +9,7 @@ from torch import nn
 from twins import OURS, learn, make
 
 from sb3_shapefix.networks.extractors import FittedCNN
-from sb3_shapefix.training.cnn import fast_cnns
+from sb3_shapefix.training.torch_layers import fast_layers
 
 IMAGE = spaces.Box(0, 255, (3, 52, 52), np.uint8)
 
@@ -34,7 +34,7 @@ def test_first_and_second_derivatives_stay_the_same(kind, layouts):
         first = th.autograd.grad(extractor(images).square().mean(), weights, create_graph=True)
         return first, th.autograd.grad(sum(grad.square().sum() for grad in first), weights)
 
-    with fast_cnns(extractor):
+    with fast_layers(extractor):
         found = derivatives()
     th.testing.assert_close(found, derivatives(), atol=1e-6, rtol=1e-3)
     assert layouts[-6:] == [True] * 3 + [False] * 3
