@@ -233,7 +233,7 @@ def _kept_their_goal(steps: Transitions, relabeller: Relabeller) -> np.ndarray:
     )
     tolerance = 1e-2 if pipeline.approximate else 1e-5
     same = [np.isclose(*both, rtol=0, atol=tolerance) for both in zip(before, after, strict=True)]
-    return np.hstack([leaf.reshape(len(leaf), -1) for leaf in same]).all(axis=1)
+    return np.logical_and.reduce(np.hstack([leaf.reshape(len(leaf), -1) for leaf in same]), axis=1)
 
 
 def _is_more_than_noise(wrong: np.ndarray, relabeller: Relabeller) -> bool:

@@ -205,14 +205,12 @@ class HerReplayBuffer(EpisodeStorage, NStepSettings):
         share = self.her_ratio * batch_size
         # Rounding down would never relabel a batch of one.
         n_real = batch_size - (int(share) or int(np.random.random() < share))
-        if self.her_ratio > 0 and self._auditor.is_due():
-            self.audit(env)
         hooks = (type(self)._get_real_samples, type(self)._get_virtual_samples)
         if hooks == (HerReplayBuffer._get_real_samples, HerReplayBuffer._get_virtual_samples):
             return self._samples_at(slots, n_real, env)
         rows, envs = np.divmod(slots, self.n_envs)
-        real = self._get_real_samples(rows[:n_real], envs[:n_real], env)
-        return concatenate(real, self._get_virtual_samples(rows[n_real:], envs[n_real:], env))
+        virtual = self._get_virtual_samples(rows[n_real:], envs[n_real:], env)
+        return concatenate(self._get_real_samples(rows[:n_real], envs[:n_real], env), virtual)
 
     def _get_real_samples(
         self, batch_indices: np.ndarray, env_indices: np.ndarray, env: VecNormalize | None = None
@@ -227,6 +225,8 @@ class HerReplayBuffer(EpisodeStorage, NStepSettings):
     def _samples_at(self, slots: np.ndarray, n_real: int, env: VecNormalize | None) -> DictReplayBufferSamples:
         """Gather the steps, relabel all but the first ``n_real`` windows, sum each window, and make tensors."""
         n_steps, auditor, discounts = self.n_steps, self._auditor, None
+        if n_real < len(slots) and auditor.is_due():  # a subclass that relabels by itself never gets here
+            self.audit(env)
         steps, ends = (slots, None) if n_steps == 1 else window_slots(self, slots, n_steps)
         n_own = auditor.n_seen + auditor.n_new
         differ = auditor.inherited_differ and n_own < self.size()

@@ -38,7 +38,9 @@ class _Evidence:
 
     def __init__(self) -> None:
         self._n_goal_ends = 0
-        self._goal_ends = self._ongoing = self.other_ends = np.empty(0)  # their gaps
+        self._goal_ends = self._ongoing = np.empty(0)  # their gaps
+        #: The gaps of ends that were no known success, and yet nearer to the goal than any step that went on
+        self.other_ends = np.empty(0)
         #: The least gap at which episodes go on. It is 0 if they go on after a success.
         self.nearest_ongoing = np.inf
         #: The greatest gap below that at which one has ended at its goal
@@ -47,9 +49,8 @@ class _Evidence:
     def add(self, steps: Outcomes) -> None:
         at_goal = steps.ended_at_goal
         self._n_goal_ends += int(at_goal.sum())
-        self._ongoing = np.sort(np.append(self._ongoing, np.where(steps.succeeded, 0, steps.gaps)[~steps.ended]))[
-            :_N_KEPT
-        ]
+        ongoing = np.where(steps.succeeded, 0, steps.gaps)[~steps.ended]
+        self._ongoing = np.sort(np.append(self._ongoing, ongoing))[:_N_KEPT]
         if len(self._ongoing):
             n_exceptions = self._n_goal_ends // _STEPS_PER_EXCEPTION
             self.nearest_ongoing = self._ongoing[min(n_exceptions, len(self._ongoing) - 1)]
@@ -89,7 +90,7 @@ class TerminationRule:
             self.function = None
 
     def check_function(self, pairs: Pairs) -> None:
-        """:param pairs: Some steps three times over, each time with other goals"""
+        """Decide how to call the function. ``pairs`` has some steps three times over, with other goals each time."""
         if self.function is None:
             return
         ends = self.function.check_batching(pairs)
@@ -123,12 +124,8 @@ class TerminationRule:
             self.function, self.function_ends = None, False
         self._own.add(steps)
         self._update_reach()
-        unexplained = self._own.other_ends
-        if (
-            len(unexplained) >= 10
-            and self._own.nearest_ongoing < np.inf
-            and not (self._warned or self.is_known or self.function_ends)
-        ):
+        unexplained, settled = self._own.other_ends, self._warned or self.is_known or self.function_ends
+        if len(unexplained) >= 10 and self._own.nearest_ongoing < np.inf and not settled:
             self._warned = True
             warnings.warn(
                 f"Episodes seem to end near the goal: {len(unexplained)} ended nearer to it than any step that went "

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from sb3_shapefix import SAC, check_env, make_vec_env
+from sb3_shapefix import SAC, HerReplayBuffer, check_env, make_vec_env
 from sb3_shapefix.errors import EnvContractError, HindsightError, ShapefixWarning
 from sb3_shapefix.her.sandbox import Sandbox
 from sb3_shapefix.repros.goal_toys import DenseWalk, NumberedWalk, PitWalk, Walk, learner, reached
@@ -59,6 +59,18 @@ def test_a_reward_that_no_goal_changes_is_refused(function):
         sampled(make(size=1000), 12)
     with pytest.raises(EnvContractError, match="Another goal never changes the reward"):
         check_env(make())
+
+
+def test_a_subclass_that_relabels_by_itself_may_have_such_a_reward():
+    class Own(HerReplayBuffer):
+        def _get_virtual_samples(self, batch_indices, env_indices, env=None):
+            infos = self.infos[batch_indices, env_indices]
+            samples = self._get_real_samples(batch_indices, env_indices, env)
+            return samples._replace(rewards=samples.rewards.new_tensor([[info["distance"]] for info in infos]))
+
+    env = custom(compute_reward=BLIND_REWARDS["distance in info"], _info=info_with_distance)()
+    batch = SAC("MultiInputPolicy", env, replay_buffer_class=Own, buffer_size=20).learn(12).replay_buffer.sample(10)
+    np.testing.assert_array_equal(batch.rewards[2:, 0], gaps(batch)[2:])
 
 
 def test_a_bonus_for_the_success_flag_is_refused():
