@@ -44,6 +44,19 @@ DIFFERENCES = [
         ],
     ),
     Difference(
+        "n_steps is applied to these buffers, where upstream ignores or refuses it",
+        "DID NOT WARN|DID NOT RAISE",
+        [
+            "sb3/test_n_step_replay.py::test_n_steps_warns_with_custom_replay_buffer_class[*ReplayBuffer]",
+            "sb3/test_n_step_replay.py::test_n_steps_with_dict_obs[*]",
+        ],
+    ),
+    Difference(
+        "One Discrete action is a NumPy integer, as sample() gives",
+        r"isinstance\(np.int64",
+        ["sb3/test_predict.py::test_predict[*-CartPole-v1-*]"],
+    ),
+    Difference(
         "A damaged checkpoint is still a ValueError, in other words",
         "Regex pattern did not match.*not a saved model",
         ["sb3/test_save_load.py::test_load_bad_zip"],
