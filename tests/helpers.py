@@ -47,6 +47,11 @@ def assemble(space, values):
     return Assembler(space)(values)
 
 
+def assert_identical(first, second):
+    np.testing.assert_array_equal(first, second)
+    assert (first.shape, first.dtype) == (second.shape, second.dtype)
+
+
 def weights(model):
     return model.policy.parameters_to_vector()
 

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from sb3_shapefix.check.trials import SingleTrial, VectorTrial
-from sb3_shapefix.envs.adapt import AdaptEnv, MaxLength, VecEnvMember, single_env
+from sb3_shapefix.envs.adapt import AdaptEnv, VecEnvMember, single_env
 from sb3_shapefix.envs.api import find_attribute
 from sb3_shapefix.envs.vec_wrappers import AdaptVecEnv
 from sb3_shapefix.envs.vector import GymnasiumVecEnv, is_vector_env
@@ -16,6 +16,7 @@ from sb3_shapefix.errors import EnvContractError, InputError, ShapefixError
 from sb3_shapefix.her.describe import describe_relabelling, is_goal_env
 from sb3_shapefix.spaces.actions import ActionCodec, ActionKind, MixedBox, algorithms_for, why_unsupported
 from sb3_shapefix.spaces.observations import ObservationCodec, max_lengths
+from sb3_shapefix.spaces.spec_builder import MaxLength
 from sb3_shapefix.spaces.tree import children, leaves, path_name, walk
 
 

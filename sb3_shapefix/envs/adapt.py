@@ -1,8 +1,8 @@
 """The wrapper that checks everything an env returns, and encodes its observations."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -19,9 +19,8 @@ from sb3_shapefix.envs.remote import EnvDelegate
 from sb3_shapefix.envs.vector import is_vector_env
 from sb3_shapefix.errors import SpaceMismatchError, UnsupportedSpaceError
 from sb3_shapefix.spaces.observations import ObservationCodec
+from sb3_shapefix.spaces.spec_builder import MaxLength
 from sb3_shapefix.spaces.tree import leaves
-
-MaxLength: TypeAlias = int | Mapping | None
 
 #: The name under which a VecEnv's member offers its mask as a method, even if the env has it as an array
 MASK_METHOD = "flat_action_masks"

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import gymnasium as gym
@@ -10,15 +11,29 @@ from stable_baselines3.common import env_util, vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_shapefix.envs.adapt import AdaptEnv, MaxLength, VecEnvMember, single_env
+from sb3_shapefix.envs.adapt import AdaptEnv, VecEnvMember, single_env
+from sb3_shapefix.envs.api import layers
 from sb3_shapefix.envs.dummy import DummyVecEnv
 from sb3_shapefix.envs.subproc import SubprocVecEnv
 from sb3_shapefix.envs.vec_wrappers import AdaptVecEnv
 from sb3_shapefix.envs.vector import GymnasiumVecEnv, is_vector_env
+from sb3_shapefix.errors import UnsupportedSpaceError
 from sb3_shapefix.signatures import like
 from sb3_shapefix.spaces.observations import needs_encoding
+from sb3_shapefix.spaces.spec_builder import MaxLength
 
 _OURS: dict[object, type] = {vec_env.DummyVecEnv: DummyVecEnv, vec_env.SubprocVecEnv: SubprocVecEnv}
+
+
+def _refuse_wrapped_vector_env(venv: vec_env.VecEnv) -> None:
+    """Upstream's wrappers take a Gymnasium vector env without complaint, but cannot step it."""
+    for wrapper, inner in pairwise(layers(venv)):
+        if is_vector_env(inner) and type(wrapper).__module__.startswith("stable_baselines3."):
+            name = type(wrapper).__name__
+            raise UnsupportedSpaceError(
+                f"{name} wraps a VecEnv, but it was given a Gymnasium vector env. Convert that first: "
+                f"{name}(sb3_shapefix.as_vec_env(env))."
+            )
 
 
 def as_vec_env(
@@ -34,6 +49,7 @@ def as_vec_env(
     if is_vector_env(env):
         return AdaptVecEnv(GymnasiumVecEnv(env), max_length)
     if isinstance(env, vec_env.VecEnv):
+        _refuse_wrapped_vector_env(env)
         return AdaptVecEnv(env, max_length) if needs_encoding(env.observation_space) else env
     single = single_env(env)
     if monitor and not env_util.is_wrapped(single, Monitor):

@@ -11,7 +11,7 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3_shapefix.envs.adapt import CheckedVecEnv, MaxLength
+from sb3_shapefix.envs.adapt import CheckedVecEnv
 from sb3_shapefix.envs.api import find_attribute, layers
 from sb3_shapefix.envs.batches import batch_actions
 from sb3_shapefix.envs.remote import runner
@@ -19,8 +19,9 @@ from sb3_shapefix.envs.vector import is_vector_env
 from sb3_shapefix.errors import EnvContractError, UnsupportedSpaceError
 from sb3_shapefix.spaces.actions import ActionCodec
 from sb3_shapefix.spaces.masks import MaskReader
-from sb3_shapefix.spaces.observations import ObservationCodec, needs_encoding
+from sb3_shapefix.spaces.observations import ObservationCodec, max_lengths, needs_encoding
 from sb3_shapefix.spaces.scalars import read_flags, read_rewards
+from sb3_shapefix.spaces.spec_builder import MaxLength
 from sb3_shapefix.spaces.values import InvalidValue
 from sb3_shapefix.type_aliases import Info
 
@@ -138,11 +139,21 @@ def checked(venv: VecEnv) -> VecEnv:
 
 def native_observation_space(venv: VecEnv) -> spaces.Space | None:
     """The env's own observation space if it is encoded somewhere in or below ``venv``, else None."""
+    native = _space_below_encoding(venv)
+    if not isinstance(native, spaces.Space) or not needs_encoding(native):
+        return None
+    try:
+        ObservationCodec(native, max_lengths(native, venv.observation_space))
+    except UnsupportedSpaceError:  # a wrapper has dropped a list, and its bound with it
+        return None
+    return native
+
+
+def _space_below_encoding(venv: VecEnv) -> object:
     for layer in layers(venv):
         if isinstance(layer, AdaptVecEnv) and needs_encoding(layer.venv.observation_space):
             return layer.venv.observation_space
-    native = isinstance(venv.observation_space, spaces.Dict) and first_env_attr(venv, "native_observation_space")
-    return native if isinstance(native, spaces.Space) and needs_encoding(native) else None
+    return first_env_attr(venv, "native_observation_space") if isinstance(venv.observation_space, spaces.Dict) else None
 
 
 class RolloutView(VecEnvWrapper):

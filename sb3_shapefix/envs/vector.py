@@ -19,6 +19,7 @@ from sb3_shapefix.envs.rollback import Rollback
 from sb3_shapefix.errors import EnvContractError, InputError, UnsupportedSpaceError
 from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.scalars import read_flags, read_rewards
+from sb3_shapefix.spaces.tree import is_varying, path_name, walk_leaves
 from sb3_shapefix.spaces.values import InvalidValue
 from sb3_shapefix.type_aliases import Info
 
@@ -34,6 +35,8 @@ def _autoreset_mode(env: VectorEnv) -> str:
     """The value of its ``AutoresetMode``."""
     if gym.__version__.startswith("0.") or not hasattr(env.unwrapped, "single_observation_space"):  # or SuperSuit's
         return "SameStep"
+    if isinstance(base := env.unwrapped, SyncVectorEnv | AsyncVectorEnv) and hasattr(base, "autoreset_mode"):
+        return base.autoreset_mode.value  # some versions share one `metadata` between all vector envs of a class
     declared = env.metadata.get("autoreset_mode", "NextStep" if gym.__version__.startswith("1.0.") else None)
     mode = getattr(declared, "value", declared)
     if mode not in ("NextStep", "SameStep", "Disabled"):
@@ -56,6 +59,26 @@ def _require_partial_resets(env: VectorEnv, mode: str) -> None:
             raise UnsupportedSpaceError(
                 "An AsyncVectorEnv without shared memory spends a step on each reset, even if the env has been reset "
                 "already. Make it with autoreset_mode='SameStep'."
+            )
+
+
+def _require_final_observations(env: VectorEnv) -> None:
+    """Gymnasium 0.29 lets a wrapper of single envs wrap a vector env, where it sees only the batch."""
+    for layer in layers(env):
+        if isinstance(layer, gym.ObservationWrapper | gym.wrappers.NormalizeObservation):
+            raise UnsupportedSpaceError(
+                f"{type(layer).__name__} around a vector env does not convert an episode's last observation. Put it "
+                "around each env, or use a VecEnv wrapper such as VecNormalize(sb3_shapefix.as_vec_env(env))."
+            )
+
+
+def _require_live_observations(env: AsyncVectorEnv) -> None:
+    """Gymnasium reads its shared memory once. Arrays are views of it, but a string or a branch would never change."""
+    for path, part in walk_leaves(env.single_observation_space):
+        if env.shared_memory and is_varying(part):
+            raise UnsupportedSpaceError(
+                f"{path_name('observation_space', path)} is a {type(part).__name__}, which an AsyncVectorEnv with "
+                "shared memory never updates. Wrap each of its envs in sb3_shapefix.AdaptEnv."
             )
 
 
@@ -95,18 +118,23 @@ class GymnasiumVecEnv(RunsBesideEnvs):
         self._name, self._mode = type(self._base).__name__, _autoreset_mode(vector_env)
         self._batched = not isinstance(self._base, SyncVectorEnv | AsyncVectorEnv)
         if isinstance(self._base, AsyncVectorEnv):
+            _require_live_observations(self._base)
             self._base.set_attr(EnvDelegate.ATTRIBUTE, EnvDelegate())
         # SuperSuit's envs have only the spaces of one agent.
         observation_space = getattr(vector_env, "single_observation_space", None) or vector_env.observation_space
         action_space = getattr(vector_env, "single_action_space", None) or vector_env.action_space
         super().__init__(vector_env.num_envs, observation_space, action_space)
         self.shows_its_envs = not self._batched and observation_space is self._base.single_observation_space
+        if self._mode == "SameStep":
+            _require_final_observations(vector_env)
+        else:
+            _require_partial_resets(vector_env, self._mode)
         self._rollback = None
         # Gymnasium's own vector envs take a `reset_mask` since they have had `autoreset_mode`.
         if self._mode == "NextStep" and (self._batched or not hasattr(self._base, "autoreset_mode")):
             self._rollback = Rollback(vector_env)
-        elif self._mode != "SameStep":
-            _require_partial_resets(vector_env, self._mode)
+        # Gymnasium's own classes respect that mask, so they are not checked: one of them may be adding noise.
+        self._checks_resets = not all(type(layer).__module__.startswith("gymnasium.") for layer in layers(vector_env))
         self._monitored = self.run_beside_envs(_is_wrapped, Monitor)
         self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
         self._start_time = time.time()
@@ -119,7 +147,8 @@ class GymnasiumVecEnv(RunsBesideEnvs):
     def reset(self) -> Any:
         if any(options != self._options[0] for options in self._options):
             raise InputError(f"set_options() got different options for each env, but {self._name} takes one dict.")
-        observations, infos = self.vector_env.reset(seed=self._seeds[0], options=self._options[0] or None)
+        seed = None if self._seeds[0] is None else int(self._seeds[0])
+        observations, infos = self.vector_env.reset(seed=seed, options=self._options[0] or None)
         self._reset_seeds()
         self._reset_options()
         self.reset_count += 1
@@ -165,7 +194,7 @@ class GymnasiumVecEnv(RunsBesideEnvs):
         else:
             options = dict if self.vector_env is self._base else _SharedOptions
             first, batched_infos = self.vector_env.reset(options=options(reset_mask=dones.copy()))
-            if (self._batched or self.vector_env is not self._base) and not equal_rows(space, last, first, ~dones):
+            if self._checks_resets and not equal_rows(space, last, first, ~dones):
                 raise EnvContractError(
                     f"{self._name}.reset(options={{'reset_mask': ...}}) changed the observations of envs outside the "
                     "mask. Make the env and its vector wrappers leave those alone, or use the autoreset mode SAME_STEP."
@@ -181,6 +210,8 @@ class GymnasiumVecEnv(RunsBesideEnvs):
         last = [info.pop(key) for key in _FINAL_KEYS if key in info]
         if "final_info" in info:
             self.reset_infos[index], info = info, dict(info.pop("final_info") or {})
+            if "episode" in self.reset_infos[index]:  # from a vector wrapper
+                info.setdefault("episode", self.reset_infos[index].pop("episode"))
         if last:
             info["terminal_observation"] = last[0]
         elif timeout:

@@ -77,7 +77,8 @@ class WorkerPipe:
         return getattr(self._connection, name)
 
     def send(self, request: tuple[str, object]) -> None:
-        message = ForkingPickler.dumps(request)
+        # Other requests may carry what only multiprocessing's slower pickler can send, such as a Connection.
+        message = pickle.dumps(request) if request[0] == "step" else ForkingPickler.dumps(request)
         self.receive()
         with self._deferred:
             self._transferring = True

@@ -3,10 +3,13 @@
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
+import torch as th
+from gymnasium import spaces
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.distributions import Distribution
-from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.policies import BaseModel, BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_shapefix.errors import UnsupportedSpaceError
@@ -73,10 +76,25 @@ def _blank(policy_class: Any) -> Any:
     return object.__new__(subclass_for_spaces(policy_class))
 
 
+def _obs_to_tensor_with_empty_parts(model: BaseModel, observation: dict) -> tuple[dict[str, th.Tensor], bool]:
+    """Upstream infers the batch size from each part, which fails for a Box of size 0."""
+    filled = {key: value for key, value in observation.items() if np.size(value)}
+    tensors, is_batch = type(model).obs_to_tensor(model, filled)
+    assert isinstance(tensors, dict) and isinstance(model.observation_space, spaces.Dict)
+    batch_size = len(next(iter(tensors.values())))
+    for key in observation.keys() - filled.keys():
+        tensors[key] = th.zeros((batch_size, *model.observation_space[key].shape), device=model.device)
+    return tensors, is_batch
+
+
 def restore_policy_class(policy: BasePolicy, policy_class: type[BasePolicy], policy_kwargs: dict[str, Any]) -> None:
     """Undo :func:`subclass_for_spaces` on a built policy, and let ``policy.save`` record all its arguments."""
     # With mixed actions the subclass stays, so that `policy.load` can build the same head again.
     if not isinstance(policy.action_space, MixedBox):
         policy.__class__ = policy_class
+    if isinstance(space := policy.observation_space, spaces.Dict) and any(0 in part.shape for part in space.values()):
+        for module in policy.modules():
+            if isinstance(module, BaseModel):
+                module.obs_to_tensor = partial(_obs_to_tensor_with_empty_parts, module)  # type: ignore[method-assign]
     arguments = {**policy_kwargs, **policy._get_constructor_parameters()}
     policy._get_constructor_parameters = partial(dict, arguments)  # type: ignore[method-assign]

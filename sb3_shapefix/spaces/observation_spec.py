@@ -33,10 +33,11 @@ def _escape(key: Hashable) -> str:
     return text if isinstance(key, str) else f"#{text}"
 
 
-def _too_long(path: Path, length: int, unit: str, max_length: int, bound: str) -> InvalidValue:
+def _too_long(path: Path, length: int, unit: str, max_length: int, bound_path: str) -> InvalidValue:
+    enough = {bound_path: length} if bound_path else length
     return InvalidValue(
         f"{path_name('observation', path)} with {length} {unit}, but its max_length is {max_length}. Nothing is cut "
-        f"off: shorten it, or train with AdaptEnv(env, max_length={{{bound!r}: {length}}}) or more."
+        f"off: shorten it, or train with AdaptEnv(env, max_length={enough}) or more."
     )
 
 

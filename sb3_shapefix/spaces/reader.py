@@ -104,10 +104,14 @@ class Reader:
             return False
 
     def _varying_batch_shape(self, value: object) -> tuple[int, ...]:
-        """A batch is no single member, and some part of it is a sequence of single members."""
-        pairs = list(self.split(value))
-        batches = [part for leaf, part in pairs if is_listed(part) and len(part) and all(map(leaf.is_single, part))]
-        return (len(batches[0]),) if batches and not self.is_single(value) else ()
+        """In a batch, some part is a sequence of single members, and no part can only be a single member."""
+        batch_shape: tuple[int, ...] = ()
+        for leaf, part in self.split(value):
+            if is_listed(part) and len(part) and all(map(leaf.is_single, part)):
+                batch_shape = batch_shape or (len(part),)
+            elif leaf.is_single(part):
+                return ()
+        return () if not batch_shape or self.is_single(value) else batch_shape
 
     @staticmethod
     def _batch_shape(pairs: list[tuple[LeafReader, np.ndarray]]) -> tuple[int, ...]:
@@ -129,8 +133,7 @@ class Reader:
         if is_dict:
             fits = (type(value) is dict or isinstance(value, Mapping)) and parts.keys() <= value.keys()
         else:
-            sized = isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim > 0)
-            fits = sized and len(value) == len(parts)
+            fits = (type(value) is tuple or is_listed(value)) and len(value) == len(parts)
         if not fits:
             raise self._wrong_branch(value, branch)
         for key, part in parts.items():

@@ -1,6 +1,7 @@
 """Checking one value against one fixed-size space: it is repaired, or the error says what is wrong."""
 
 import math
+from collections import deque
 from collections.abc import Mapping, Sequence
 from operator import contains
 from typing import Any, NamedTuple, TypeGuard
@@ -33,7 +34,8 @@ def short_repr(value: object) -> str:
 
 
 def is_listed(value: object) -> TypeGuard[Sequence]:
-    return isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    """Whether ``value`` holds items in an order, as a list, an array and a tensor do."""
+    return isinstance(value, (tuple, list, deque, range)) or getattr(value, "ndim", 0) > 0
 
 
 def as_numbers(value: object) -> np.ndarray | None:
@@ -67,12 +69,21 @@ def _could_hold(space: spaces.Space, info: object) -> bool:
     return isinstance(space, spaces.Dict) or (isinstance(info, str) and holds_strings(space))
 
 
+def _has_outer_form(value: object, space: spaces.Space) -> bool:
+    """Whether ``value`` has the form of a member of ``space``, and a pair that begins with it cannot be one."""
+    if isinstance(space, spaces.Dict):
+        return isinstance(value, Mapping)
+    if isinstance(space, spaces.Tuple):
+        return len(space) != 2 and is_listed(value) and len(value) == len(space)
+    return (array := as_numbers(value)) is not None and array.shape == space.shape
+
+
 def is_reset_pair(value: object, space: spaces.Space) -> bool:
     """Whether ``value`` is ``(observation, info)``. An observation that ends in a dict or a text is not."""
     if not (isinstance(value, tuple | list) and len(value) == 2):
         return False
     if not (value[1] is None or isinstance(value[1], Mapping | str)):
-        return bool(space.shape) and getattr(value[0], "shape", None) == space.shape
+        return _has_outer_form(value[0], space)  # upstream never looks at this info, so it may be anything
     if isinstance(space, ONE_OF) or (isinstance(space, spaces.Sequence) and not space.stack):
         return isinstance(value[0], tuple | list) or np.ndim(value[0]) > 0
     if isinstance(space, spaces.Tuple) and len(space) == 2 and _could_hold(space[1], value[1]):

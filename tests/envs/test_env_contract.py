@@ -206,3 +206,15 @@ def test_a_fault_in_a_well_shaped_array_names_its_env_and_step(position):
     makers[position] = partial(Faulty, 0, np.float32([0, 0, np.nan]))
     with pytest.raises(sf.EnvContractError, match=r"Faulty\.step\(\) returned .* NaN at index \[2\].* step 3 of"):
         small("PPO", sf.DummyVecEnv(makers)).learn(16)
+
+
+@pytest.mark.parametrize("info", [[], 0, object()], ids=["list", "number", "object"])
+@pytest.mark.parametrize(
+    "space", [box(2), spaces.Discrete(3), spaces.Dict(a=box(2)), spaces.Tuple([box(1)] * 3)], ids=str
+)
+def test_the_info_of_a_reset_may_be_anything(space, info):
+    class Careless(Toy):
+        def reset(self, **kwargs):
+            return super().reset(**kwargs)[0], info
+
+    np.testing.assert_equal(*(sf.AdaptEnv(make(space)).reset(seed=0) for make in (Careless, Toy)))

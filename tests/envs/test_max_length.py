@@ -45,6 +45,11 @@ def test_the_bound_reaches_the_model(make):
     model.env.close()
 
 
+def test_a_wrapper_above_may_drop_a_list():
+    env = gym.wrappers.FilterObservation(bounded(), ["note:tokens"])
+    assert small("PPO", env).learn(8).predict(env.reset()[0])[0] in (0, 1)
+
+
 def test_check_env(capsys):
     sf.check_env(bounded())
     report = capsys.readouterr().out

@@ -127,6 +127,45 @@ def test_vector_wrappers(kind, wrapper):
 
 
 @needs_modes
+@pytest.mark.parametrize("mode", MODES)
+def test_episode_statistics_below_a_reward_wrapper_have_the_last_word(mode):
+    recorded = gym.wrappers.vector.RecordEpisodeStatistics(make_vector("sync", mode))
+    model = small("PPO", gym.wrappers.vector.TransformReward(recorded, lambda rewards: 0 * rewards)).learn(24)
+    assert [episode["r"] for episode in model.ep_info_buffer] == list(recorded.return_queue)
+
+
+@needs_modes
+def test_a_wrapper_may_add_noise():
+    rng = np.random.default_rng(0)
+    noisy = gym.wrappers.vector.TransformObservation(
+        make_vector("sync", "NextStep"), lambda batch: batch + [1, 0] * rng.normal(size=batch.shape)
+    )
+    buffer = small("DQN", noisy, learning_starts=99).learn(48).replay_buffer
+    steps, dones = buffer.observations[:16, :, 1], buffer.dones[:16]
+    np.testing.assert_array_equal(steps[1:], (steps[:-1] + 1) * (1 - dones[:-1]))
+
+
+@needs_modes
+def test_the_mode_survives_metadata_that_vector_envs_share():
+    """Some versions of Gymnasium write the mode into the metadata of the envs' class."""
+    vector_env = make_vector("sync", "NextStep")
+    vector_env.metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+    assert_replays(vector_env)
+
+
+@pytest.mark.parametrize("adapt", [False, True])
+def test_text_from_worker_processes(adapt):
+    def make():
+        env = Toy(spaces.Text(1, charset="abc"), observe=lambda step: "abc"[step % 3])
+        return sf.AdaptEnv(env) if adapt else env
+
+    venv = as_vec_env(make_vector("async", "SameStep" if HAS_MODES else None, make, 1, shared_memory=adapt))
+    venv.reset()
+    assert [venv.step(np.zeros(1, int))[0][":tokens"].item() for _ in range(3)] == [2, 3, 1]
+    venv.close()
+
+
+@needs_modes
 def test_state_in_lists_and_nested_objects_and_a_counter_that_nothing_reads():
     class Counting(gym.vector.VectorWrapper):
         calls = 0
@@ -254,7 +293,11 @@ def with_attributes(mode, **attributes):
         (lambda: with_attributes("NextStep", lock=threading.Lock()), "trying that on a copy raised TypeError"),
         (lambda: with_attributes("SameStep", metadata={}), "does not say when it resets"),
         (lambda: gym.wrappers.vector.NormalizeObservation(make_vector("sync", "NextStep")), "Use VecNormalize"),
-        (lambda: gym.wrappers.vector.NormalizeObservation(Walks(3, "NextStep")), "some of its state"),
+        (lambda: gym.wrappers.vector.NormalizeObservation(Walks(3, "NextStep")), "Use VecNormalize"),
+        (lambda: gym.wrappers.vector.NormalizeReward(gym.make_vec("CartPole-v1", 4)), "Use VecNormalize"),
+        (lambda: VecNormalize(gym.make_vec("CartPole-v1", 2)), r"VecNormalize\(sb3_shapefix.as_vec_env"),
+        (lambda: make_vector("async", "SameStep", partial(Toy, spaces.Text(2)), 1), "is a Text.*AdaptEnv"),
+        (lambda: make_vector("async", "NextStep", partial(Toy, spaces.Tuple([spaces.OneOf([box(1)])])), 1), "OneOf"),
         (lambda: make_vector("async", "NextStep", count=1, shared_memory=False), "autoreset_mode='SameStep'"),
     ],
 )
@@ -263,6 +306,13 @@ def test_what_cannot_be_served_exactly_is_refused_at_construction(make, message)
     with pytest.raises(sf.UnsupportedSpaceError, match=message):
         small("PPO", env)
     env.close()
+
+
+@pytest.mark.skipif(not gym.__version__.startswith("0."), reason="later wrappers of single envs take no vector env")
+@pytest.mark.parametrize("wrapper", ["NormalizeObservation", "FlattenObservation"])
+def test_a_wrapper_that_misses_the_last_observation_is_refused(wrapper):
+    with pytest.raises(sf.UnsupportedSpaceError, match="last observation"):
+        small("PPO", getattr(gym.wrappers, wrapper)(make_vector("sync", None)))
 
 
 @needs_modes
@@ -293,7 +343,7 @@ def test_seeds_options_and_frames():
     venv = as_vec_env(gym.make_vec("CartPole-v1", 2))
     venv.set_options({"low": 0.01, "high": 0.01})
     assert (venv.reset() == np.float32(0.01)).all()
-    assert len({(venv.seed(seed), venv.reset())[1][1, 0] for seed in (1, 1, 2)}) == 2
+    assert len({(venv.seed(seed), venv.reset())[1][1, 0] for seed in (1, np.int64(1), 2)}) == 2
     venv.set_options([{"low": 0}, {}])
     with pytest.raises(sf.InputError, match="takes one dict"):
         venv.reset()

@@ -98,9 +98,9 @@ def test_frames_may_be_stacked_above_the_normaliser():
 
 
 @pytest.mark.parametrize("name", ["PPO", "RecurrentPPO", "DQN", "SAC"])
-def test_a_box_of_size_0_in_a_dict(name):
-    env = Toy(spaces.Dict(nothing=box(0), speed=box(2)), plain_actions(name), length=99)
-    assert env.action_space.contains(small(name, env).learn(16).predict(env.reset()[0])[0])
+@pytest.mark.parametrize("beside", [box(2), spaces.Sequence(spaces.Tuple([box(0), box(1)]))])
+def test_a_box_of_size_0_in_a_dict(name, beside):
+    learn_save_load_predict(name, spaces.Dict(nothing=box(0), speed=beside), plain_actions(name))
 
 
 @pytest.mark.parametrize("space", [pixels(3, 36, 36), box(4, low=0, high=9, dtype=np.int64)])

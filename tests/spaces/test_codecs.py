@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import assemble, boxes, discretes, trees
+from helpers import assemble, assert_identical, boxes, discretes, trees
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -233,7 +233,7 @@ def test_encoding_an_action_is_the_inverse_of_decoding(kind, strategy, data, see
     codec, actions = ActionCodec(space, kind, "X"), [sample(space, seed + row) for row in range(4)]
     encoded, batch_shape = codec.encode(actions)
     assert batch_shape == (4,) and all(codec.space.contains(row) for row in encoded)
-    np.testing.assert_array_equal(codec.encode(actions[0])[0], encoded[0], strict=True)
+    assert_identical(codec.encode(actions[0])[0], encoded[0])
     for decoded, action in zip(codec.decode(encoded, 4), actions, strict=True):
         for path, _ in leaves(space):
             np.testing.assert_allclose(np.float64(pick(decoded, path)), pick(action, path), atol=1e-5)

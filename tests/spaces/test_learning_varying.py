@@ -79,7 +79,7 @@ def test_an_answer_that_stands_only_in_a_text():
         answer = rng.integers(3)  # the words are anagrams, so counting letters does not help
         return rng.choice(["", "go ", "now say "]) + ["stop", "pots", "tops"][answer] + rng.choice(["", " ok"]), answer
 
-    assert accuracy(spaces.Text(16, charset="agknopstwy "), ask, 1000, 3) > 0.95
+    assert accuracy(spaces.Text(16, charset="agknopstwy "), ask, 1500, 3) > 0.95
 
 
 @pytest.mark.skipif(not ONE_OF, reason="needs Gymnasium 1.0")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from helpers import small, varying_env
+from helpers import assert_identical, small, varying_env
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
@@ -56,7 +56,7 @@ def test_the_statistics_are_those_of_the_real_items(n_stack, warmed_up):
     np.testing.assert_allclose(statistics.var, np.tile(items.var(0), (3, 1, n_stack)), rtol=1e-3)
     observation = venv.reset()
     for key in STRUCTURE:
-        np.testing.assert_array_equal(observation[key], venv.get_original_obs()[key], strict=True)
+        assert_identical(observation[key], venv.get_original_obs()[key])
 
 
 @pytest.mark.parametrize("n_stack", [1, 2])

@@ -1,10 +1,13 @@
 """Reading and encoding observations of varying size."""
 
+from collections import deque
+
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 from gymnasium.spaces import GraphInstance
-from helpers import Phrases, sample_within, trees, varying
+from helpers import Phrases, assert_identical, sample_within, trees, varying
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -74,7 +77,7 @@ def test_a_batch_of_varying_size_encodes_as_its_rows_do(space, seed):
         encoded = codec.encode(one)
         assert batch_shape == () and codec.space.contains(encoded)
         for key, array in codec.encode(values).items():
-            np.testing.assert_array_equal(array[index], encoded[key], strict=True)
+            assert_identical(array[index], encoded[key])
 
 
 @pytest.mark.parametrize(
@@ -89,6 +92,7 @@ def test_a_batch_of_varying_size_encodes_as_its_rows_do(space, seed):
         (spaces.Text(2), "ab", ()),
         (spaces.Text(2), np.array(["a", "b"]), (2,)),
         (spaces.Dict(a=spaces.Text(2), b=spaces.Sequence(box(1))), {"a": ("x", "y"), "b": ((), ())}, (2,)),
+        (spaces.Dict(a=box(1), b=spaces.Discrete(2), c=spaces.Text(2)), {"a": 0.5, "b": [1], "c": "x"}, ()),
         (ROADS, [GraphInstance(TWO_NODES, None, None)] * 3, (3,)),
     ],
 )
@@ -101,6 +105,20 @@ def test_items_may_come_stacked_or_one_by_one():
     expected = encode(ORDERS, (ORDER, ORDER))
     assert encode(stacked, {"kind": [2, 2], "price": [[7], [7]]}) == encode(stacked, [ORDER, ORDER]) == expected
     assert encode(stacked, {"kind": [], "price": []}) == encode(stacked, ()) == encode(ORDERS, [])
+
+
+@pytest.mark.parametrize("stack", [False, True])
+@pytest.mark.parametrize("items", [deque([0, 1]), range(2), th.arange(2)])
+def test_items_may_come_in_any_ordered_container(items, stack):
+    space = spaces.Sequence(spaces.Discrete(2), stack=stack)
+    assert encode(space, items) == encode(space, [0, 1])
+    with pytest.raises(InvalidValue, match="is a Sequence"):
+        encode(space, set(items))
+
+
+def test_a_graph_may_hold_tensors():
+    graph = GraphInstance(TWO_NODES, [1], [[1, 0]])
+    assert encode(ROADS, GraphInstance(*map(th.tensor, graph))) == encode(ROADS, graph)
 
 
 def test_links_need_no_edge_space():
@@ -139,6 +157,8 @@ def test_spaces_are_compared_part_by_part():
 
 
 def test_bounds():
+    with pytest.raises(InvalidValue, match=r"AdaptEnv\(env, max_length=3\)"):
+        encode(ORDERS, [ORDER] * 3)
     with pytest.raises(UnsupportedSpaceError, match=r"AdaptEnv\(env, max_length=12\).*'depot/orders': 12, 'roads': 12"):
         ObservationCodec(SPACE)
     with pytest.raises(
