@@ -16,11 +16,11 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from sb3_shapefix.algorithms.base import BaseMixin
 from sb3_shapefix.algorithms.interruption import interrupting_training, trains_on
 from sb3_shapefix.algorithms.normalized import stack_floats
-from sb3_shapefix.deploy.loading import takes_masks
+from sb3_shapefix.deploy.loading import takes_masks, warn_if_statistics_are_missing
 from sb3_shapefix.envs.frozen import FrozenStatistics, normalizers_of
 from sb3_shapefix.envs.make import as_vec_env
 from sb3_shapefix.envs.preprocessing import preprocessing_of
-from sb3_shapefix.envs.restore import Purpose, apply_preprocessing, has_borrowed_statistics
+from sb3_shapefix.envs.restore import Purpose, apply_preprocessing, has_borrowed_statistics, refuse_second_normalizer
 from sb3_shapefix.envs.vec_wrappers import checked
 from sb3_shapefix.errors import InputError, UnsupportedSpaceError
 from sb3_shapefix.signatures import like
@@ -81,8 +81,13 @@ def _evaluation_env(model: PolicyPredictor, env: GymEnv, call: str, purpose: Pur
     _refuse_bare_policy(model, venv, call)
     training_env = getattr(model, "env", None)
     trained_with = normalizers_of(training_env) if isinstance(training_env, VecEnv) else []
-    if not any(layer in trained_with for layer in normalizers_of(venv)):
-        venv = apply_preprocessing(preprocessing_of(model), venv, call, purpose)
+    preprocessing = preprocessing_of(model)
+    if preprocessing is not None and any(layer in trained_with for layer in normalizers_of(venv)):
+        refuse_second_normalizer(preprocessing, venv, call)
+    else:
+        venv = apply_preprocessing(preprocessing, venv, call, purpose)
+    if not normalizers_of(venv):
+        warn_if_statistics_are_missing(model)
     exclude_padding(venv)
     stack_floats(venv)
     frozen = [layer for layer in normalizers_of(venv) if layer in trained_with or has_borrowed_statistics(layer)]
@@ -135,11 +140,8 @@ class EvalCallback(callbacks.EvalCallback):
 
     def _on_rollout_end(self) -> None:
         if self._is_postponed:
-            n_calls, self.n_calls, self._is_postponed = (
-                self.n_calls,
-                self.n_calls - self.n_calls % self.eval_freq,
-                False,
-            )
+            self._is_postponed, n_calls = False, self.n_calls
+            self.n_calls -= n_calls % self.eval_freq  # upstream evaluates only at a multiple
             self._evaluate()
             self.n_calls = n_calls
 

@@ -1,18 +1,18 @@
 """Files in every released format open, whole. Add files for a new format, and never remake the old ones."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import Toy
+from saved_files import SAVED, needs_numpy_2
 from stable_baselines3.common.envs import BitFlippingEnv
 
 import sb3_shapefix as sf
 from sb3_shapefix.repros.goal_toys import NestedWalk
 from sb3_shapefix.repros.toys import box
 
-SAVED = Path(__file__).parent / "saved"
+pytestmark = needs_numpy_2
+
 OBSERVATION = {"arm.q": ([0.5, -1], 2), 7: 0.25}
 
 

@@ -8,7 +8,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, is_vecenv_wrapped
 
-from sb3_shapefix.algorithms.normalized import stack_floats
+from sb3_shapefix.algorithms.normalized import stack_floats, warn_if_normalized_twice
 from sb3_shapefix.envs.make import as_vec_env
 from sb3_shapefix.envs.preprocessing import Preprocessing, record_preprocessing
 from sb3_shapefix.envs.restore import apply_preprocessing
@@ -82,9 +82,11 @@ class AdoptionMixin(BaseAlgorithm):
     _layout = UPSTREAM_LAYOUT
     #: Whether the caller may hold an env without the model's VecNormalize, as ``load`` or ``set_env`` got none
     _given_no_normalizer = False
+    #: Whether the weights were last trained under a VecNormalize whose statistics the checkpoint did not hold
+    _lacks_statistics = False
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_given_no_normalizer"]
+        return [*super()._excluded_save_params(), "_given_no_normalizer", "_lacks_statistics"]
 
     @classmethod
     def _wrap_env(cls, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -107,6 +109,7 @@ class AdoptionMixin(BaseAlgorithm):
         vars(self)["env"] = env = env.venv if isinstance(env, RolloutView) else env
         vars(self).pop("_predict_input", None)
         if env is not None and not hasattr(self, "policy"):
+            warn_if_normalized_twice(env)
             codec = self._make_action_codec(env.action_space)
             self.action_space = codec.space
             self._layout = SpaceMetadata(

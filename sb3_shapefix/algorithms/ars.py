@@ -108,7 +108,7 @@ class SearchMixin(contrib.ARS):
         :param callback: Called at every step, and at the start and the end
         :param async_eval: Worker processes to evaluate in, or None to use the model's env
         """
-        normalizer = self._vec_normalize_env
+        normalizer = self.get_vec_normalize_env()
         if async_eval is None or normalizer is None or not isinstance(getattr(normalizer, "obs_rms", None), dict):
             returns = super().evaluate_candidates(candidate_weights, callback, async_eval)
         elif structure_keys(self.observation_space):
@@ -117,11 +117,8 @@ class SearchMixin(contrib.ARS):
                 "async_eval, or VecNormalize."
             )
         else:
-            self._vec_normalize_env = None  # upstream cannot merge the statistics of a Dict
-            try:
-                returns = super().evaluate_candidates(candidate_weights, callback, async_eval)
-            finally:
-                self._vec_normalize_env = normalizer
+            self._vec_normalize_env = None  # ARS needs it only to merge statistics, which upstream cannot do for a Dict
+            returns = super().evaluate_candidates(candidate_weights, callback, async_eval)
             self._merge_statistics(normalizer.obs_rms, async_eval)
         if not returns.isfinite().all():
             raise DivergenceError(
@@ -131,7 +128,7 @@ class SearchMixin(contrib.ARS):
         return returns
 
     def get_vec_normalize_env(self) -> VecNormalize | None:
-        """Callbacks need it while :meth:`evaluate_candidates` hides it from upstream."""
+        """Read from the env, as :meth:`evaluate_candidates` may have cleared upstream's attribute."""
         return None if self.env is None else unwrap_vec_normalize(self.env)
 
     def _merge_statistics(self, statistics: dict[str, RunningMeanStd], async_eval: AsyncEval) -> None:

@@ -109,7 +109,7 @@ class BaseMixin(SettingsMixin, CheckpointMixin):
             self._decode_for_custom_loop()
         if hasattr(self, "replay_buffer") and self.env is not None:
             self._vec_normalize_env = with_transposed_originals(self.get_vec_normalize_env(), self.env)
-        before = self._last_obs
+        before, self._lacks_statistics = self._last_obs, False
         total_timesteps, callback = super()._setup_learn(*args, **kwargs)
         _running_callbacks[id(self)] = callback
         assert self.env is not None

@@ -4,7 +4,8 @@ import copy
 import json
 import zipfile
 from collections import deque
-from typing import Any, TypeVar, cast
+from collections.abc import Iterable
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 import torch as th
@@ -23,15 +24,28 @@ from sb3_shapefix.algorithms.adoption import (
     has_normalizer,
 )
 from sb3_shapefix.algorithms.settings import copy_kwargs
+from sb3_shapefix.envs.preprocessing import normalizes
 from sb3_shapefix.errors import CheckpointError
 from sb3_shapefix.signatures import like
 
 SelfModel = TypeVar("SelfModel", bound="CheckpointMixin")
 _HEADER = ("observation_space", "action_space", "verbose", "start_time", "_layout", "preprocessing")
+_ADDED_TO_POLICY_KWARGS = ("optimizer_class", "optimizer_kwargs", "use_sde", "n_critics")
 
 
 class TranslatedActions:
     """Saved as the action space where upstream would send undecoded actions. Its refusal names this class."""
+
+
+def read_entries(path: files.PathOrFile) -> dict[str, object]:
+    """The attributes in a checkpoint, still pickled."""
+    with files.naming_damage(path, "model"), zipfile.ZipFile(path) as archive:
+        return json.loads(archive.read("data")) if "data" in archive.namelist() else {}
+
+
+def unpickle(entries: dict[str, object], names: Iterable[str], custom_objects: dict | None = None) -> dict[str, Any]:
+    """Those of ``names`` that the checkpoint has."""
+    return json_to_data(json.dumps({name: entries[name] for name in names if name in entries}), custom_objects)
 
 
 def read_header(path: files.PathOrFile, custom_objects: dict[str, object] | None = None) -> dict[str, Any]:
@@ -40,21 +54,34 @@ def read_header(path: files.PathOrFile, custom_objects: dict[str, object] | None
 
     ``_layout`` is None in a file that upstream made, and ``action_space`` is the env's own.
     """
-    with files.naming_damage(path, "model"), zipfile.ZipFile(path) as archive:
-        entries = json.loads(archive.read("data")) if "data" in archive.namelist() else {}
-    header = json_to_data(json.dumps({key: entries[key] for key in _HEADER if key in entries}), custom_objects)
+    entries = read_entries(path)
+    header = {"preprocessing": None, **unpickle(entries, _HEADER, custom_objects)}
+    # Without a VecNormalize, only the off-policy algorithms keep an original observation.
+    normalized = entries.get("_last_original_obs") is not None and "buffer_size" not in entries
     if "_layout" not in entries:
-        return {**header, "_layout": None, "preprocessing": None}
-    layout = header.get("_layout", {})
-    if layout.get("version") not in range(1, LAYOUT_VERSION + 1):
+        return {**header, "_layout": None, "_lacks_statistics": normalized}
+    saved = header.get("_layout", {})
+    if saved.get("version") not in range(1, LAYOUT_VERSION + 1):
         raise CheckpointError(f"The file {path} was saved by a later release. Upgrade sb3-shapefix to load it.")
     if "action_space" in header and isinstance(header["action_space"], TranslatedActions | None):
-        header["action_space"] = layout["action_space"]
-    # Upstream carries both entries along unread. If it has trained the model since, they describe an earlier run.
-    outdated = "start_time" in layout and layout["start_time"] != header.get("start_time", layout["start_time"])
-    layout = {key: layout[key] for key in UPSTREAM_LAYOUT} | {"version": LAYOUT_VERSION}
-    layout["stacked"] |= outdated
-    return {**header, "_layout": layout, "preprocessing": None if outdated else header.get("preprocessing")}
+        header["action_space"] = saved["action_space"]
+    layout = {key: saved[key] for key in UPSTREAM_LAYOUT} | {"version": LAYOUT_VERSION}
+    was_recorded = entries.get("preprocessing") is not None
+    if (
+        saved["version"] == 1
+    ):  # `fractions` marks a VecNormalize, and also any model of upstream's, which has no `rescale`
+        normalized |= saved["fractions"] and saved["rescale"]
+    elif saved["start_time"] != header.get("start_time", saved["start_time"]):
+        # Upstream has trained the model since. It carries both entries along unread, so they describe an earlier run.
+        normalized |= normalizes(header["preprocessing"])
+        header["preprocessing"], layout["stacked"], was_recorded = None, True, False
+    return {**header, "_layout": layout, "_lacks_statistics": normalized and not was_recorded}
+
+
+def _with_constructors_additions(policy_kwargs: dict, path: files.PathOrFile, custom_objects: dict) -> dict:
+    """``load`` wants the saved ``policy_kwargs``. Upstream's constructors add to the caller's dict, and ours to a copy."""
+    saved = unpickle(read_entries(path), ["policy_kwargs"], custom_objects).get("policy_kwargs", {})
+    return {name: saved[name] for name in _ADDED_TO_POLICY_KWARGS if name in saved} | policy_kwargs
 
 
 def _read_header_for_load(path: files.PathOrFile, custom_objects: dict[str, object]) -> dict[str, Any]:
@@ -85,8 +112,10 @@ def _without_numpy(value: object, arrays: bool = False) -> object:
 class CheckpointMixin(AdoptionMixin):
     """Saves from a copy of the model, and holds a checkpoint against the env and the weights that it meets."""
 
-    #: Whether ``load`` is still at work, which has settled what the weights mean
+    #: True during ``load``, which takes the meaning of the weights from the file, and so need not check it
     _loading = False
+    #: Settings whose saved value builds state that is saved too. ``load`` restores that first, and then assigns them.
+    _assigned_after_loading: ClassVar[tuple[str, ...]] = ()
 
     def _saved_attributes(self) -> dict[str, object]:
         """What a checkpoint holds in place of, or besides, the live attributes. Mixins add to it through super()."""
@@ -150,6 +179,15 @@ class CheckpointMixin(AdoptionMixin):
         path = files.find(path, "zip")
         custom_objects = copy_kwargs(custom_objects or {})
         header = _read_header_for_load(path, custom_objects)
+        postponed = {
+            name: given.pop(name)
+            for given in (custom_objects, kwargs)
+            for name in cls._assigned_after_loading
+            if name in given
+        }
+        if isinstance(kwargs.get("policy_kwargs"), dict):
+            kwargs["policy_kwargs"] = _with_constructors_additions(kwargs["policy_kwargs"], path, custom_objects)
+        given_no_normalizer = not has_normalizer(env)
         if "observation_space" in header and "action_space" in header:  # else upstream says what is missing
             layout, seen = header["_layout"] or UPSTREAM_LAYOUT.copy(), _convert_space(header["observation_space"])
             codec = cls._make_action_codec(_convert_space(header["action_space"]), layout["rescale"])
@@ -157,7 +195,6 @@ class CheckpointMixin(AdoptionMixin):
             # Upstream holds the env against `custom_objects`, and then sets the keyword arguments.
             custom_objects["action_space"] = codec.native
             kwargs |= {"_layout": layout, "action_space": codec.space, "preprocessing": header["preprocessing"]}
-            kwargs |= {"_loading": True, "_given_no_normalizer": not has_normalizer(env)}
             if env is not None:
                 native = either(layout["observation_space"], seen)
                 trained_on = TrainedOn(seen, native, codec.native, header["preprocessing"])
@@ -165,7 +202,10 @@ class CheckpointMixin(AdoptionMixin):
                 trained_on.require_same_spaces(env, "load()")
         with files.naming_damage(path, "model"):
             model = super().load(
-                path, env, device, custom_objects, print_system_info, force_reset, **copy_kwargs(kwargs)
+                path, env, device, custom_objects, print_system_info, force_reset, _loading=True, **copy_kwargs(kwargs)
             )
         del model._loading
+        model._given_no_normalizer, model._lacks_statistics = given_no_normalizer, header["_lacks_statistics"]
+        for name, value in postponed.items():
+            setattr(model, name, value)
         return model

@@ -1,6 +1,6 @@
 """Mending what goes wrong above a VecNormalize: integers lose their fractions, and images their transposition."""
 
-from collections.abc import Sequence
+import warnings
 from typing import cast
 
 import numpy as np
@@ -15,14 +15,23 @@ from stable_baselines3.common.vec_env import (
     unwrap_vec_wrapper,
 )
 
+from sb3_shapefix.envs.frozen import normalizers_of
+from sb3_shapefix.envs.preprocessing import observation_statistics
+from sb3_shapefix.errors import ShapefixWarning
 from sb3_shapefix.type_aliases import Observation
 
 
-def _normalized_keys(normalizer: VecNormalize | None) -> Sequence[str | None]:
-    """None stands for an observation that is not a Dict."""
-    if normalizer is None or not normalizer.norm_obs:
-        return []
-    return normalizer.norm_obs_keys or [None]
+def warn_if_normalized_twice(venv: VecEnv) -> None:
+    """Two VecNormalize may share the work, such as one for observations and one for rewards."""
+    layers = normalizers_of(venv)
+    keys = [key for layer in layers for key in observation_statistics(layer)]
+    if len(keys) > len(set(keys)):
+        warnings.warn(
+            f"The env has {len(layers)} VecNormalize wrappers, so observations are normalised twice. Keep one. The env "
+            "of a loaded model has it already, if the checkpoint holds statistics.",
+            ShapefixWarning,
+            stacklevel=1,
+        )
 
 
 def _as_floats(array: np.ndarray, filled: int | None = None) -> np.ndarray:
@@ -35,7 +44,7 @@ def _as_floats(array: np.ndarray, filled: int | None = None) -> np.ndarray:
 
 def with_floats(arrays: Observation, normalizer: VecNormalize | None, filled: int | None = None) -> Observation:
     """Convert those of an array or a dict of arrays that ``normalizer`` covers."""
-    keys = _normalized_keys(normalizer)
+    keys = observation_statistics(normalizer)
     if isinstance(arrays, dict):
         return {key: _as_floats(array, filled) if key in keys else array for key, array in arrays.items()}
     return _as_floats(arrays, filled) if keys else arrays
@@ -43,7 +52,7 @@ def with_floats(arrays: Observation, normalizer: VecNormalize | None, filled: in
 
 def float_space(space: spaces.Space, normalizer: VecNormalize | None) -> spaces.Space:
     """``space``, with floats for each integer Box that ``normalizer`` covers."""
-    keys = _normalized_keys(normalizer)
+    keys = observation_statistics(normalizer)
 
     def convert(key: str | None, part: spaces.Space) -> spaces.Space:
         return spaces.Box(-np.inf, np.inf, part.shape) if key in keys and np.dtype(part.dtype).kind != "f" else part
@@ -60,7 +69,7 @@ def stack_floats(venv: VecEnv) -> VecNormalize | None:
     normalizer = venv if isinstance(venv, VecNormalize) else stack_floats(venv.venv)
     if isinstance(venv, VecFrameStack):
         stacks = getattr(venv.stacked_obs, "sub_stacked_observations", {None: venv.stacked_obs})
-        for key in stacks.keys() & _normalized_keys(normalizer):
+        for key in stacks.keys() & observation_statistics(normalizer).keys():
             stacks[key].stacked_obs = _as_floats(stacks[key].stacked_obs)
     return normalizer
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_shapefix.algorithms.adoption import AdoptionMixin
-from sb3_shapefix.envs.preprocessing import Preprocessor, normalizes, record_preprocessing, stacks_frames
+from sb3_shapefix.envs.preprocessing import Preprocessor, normalizes, per_key, record_preprocessing, stacks_frames
 from sb3_shapefix.errors import InputError, ShapefixWarning
 from sb3_shapefix.spaces.actions import ActionCodec
 from sb3_shapefix.spaces.reader import Reader
@@ -40,7 +40,10 @@ class PredictInput:
         self._reader = Reader(space, "Pass", True, model._layout["stacked"] or stacks_frames(record), is_image_space)
         self._assemble = Assembler(space)
         self._should_warn = self._normalizes and (model.env is None or model._given_no_normalizer)
-        self._array_shape, self._outer, self._codec = space.shape, space, None
+        # The usual call, with one array of this shape, needs nothing but a check of its values.
+        self._shape, self._usual_shape = space.shape, None if self._should_warn else space.shape
+        self._read_array = self._reader.leaves[0].read
+        self._outer, self._codec = space, None
         # If the keys differ, a wrapper has reworked the encoding, and only its output fits.
         if codec is not None and isinstance(space, spaces.Dict) and set(space.spaces) == set(codec.keys):
             self._codec, self._native_reader, self._outer = codec, Reader(codec.native, "Pass"), codec.native
@@ -50,19 +53,20 @@ class PredictInput:
 
     def read(self, observation: object) -> Reading:
         try:
-            if type(observation) is np.ndarray and observation.shape == self._array_shape and not self._should_warn:
-                return np.asarray(self._reader.leaves[0].read(observation)), ()  # the usual call
+            if type(observation) is np.ndarray and observation.shape == self._usual_shape:
+                return np.asarray(self._read_array(observation)), ()
             observation = self._unwrap(observation)
             if self._codec is not None and not self._is_encoded(observation):
                 return self._read_native(observation)
             reading = self._read_as_policy_input(observation)
         except InvalidValue as invalid:
             raise InputError(f"predict() got {invalid}") from None
-        if self._should_warn and not reading[1]:
-            self._should_warn = False
+        if self._should_warn and (not reading[1] or self._is_from_below_normalizer(reading[0])):
+            self._should_warn, self._usual_shape = False, self._shape
             warnings.warn(
                 "This model was trained under VecNormalize, and predict() takes this observation as normalised "
-                "already. If it comes straight from an env, use Agent(model).act(observation), which normalises it.",
+                "already. If it comes straight from an env, use Agent(model).act(observation), which normalises it, or "
+                "step model.get_env(), which has the VecNormalize.",
                 ShapefixWarning,
                 stacklevel=3,
             )
@@ -81,6 +85,11 @@ class PredictInput:
             return self._read_as_policy_input(observation)[0]
         except InvalidValue as invalid:
             raise InputError(f"encode_observation() got {invalid}") from None
+
+    def _is_from_below_normalizer(self, batch: Observation) -> bool:
+        """Whether ``batch`` is what the innermost VecEnv last returned. Only a DummyVecEnv keeps that."""
+        last = {} if self._env is None else getattr(self._env.unwrapped, "buf_obs", {})
+        return all(np.array_equal(array, last.get(key, ())) for key, array in per_key(batch).items())
 
     def _read_as_policy_input(self, observation: object) -> Reading:
         values, batch_shape = self._reader.read_one_or_batch(observation)

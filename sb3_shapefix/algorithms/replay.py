@@ -1,7 +1,6 @@
 """Building, saving and loading the replay buffer of an off-policy algorithm, and filling it with demonstrations."""
 
 import copy
-import inspect
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -10,10 +9,10 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, is_vecenv_wrapped, unwrap_vec_wrapper
 
 from sb3_shapefix.algorithms import files
-from sb3_shapefix.algorithms.base import BaseMixin
 from sb3_shapefix.algorithms.hindsight import HindsightMixin
 from sb3_shapefix.algorithms.settings import live_setting
 from sb3_shapefix.algorithms.storing import StoringMixin
@@ -21,7 +20,7 @@ from sb3_shapefix.errors import CheckpointError, InputError, ShapefixError, Shap
 from sb3_shapefix.replay.demonstrations import Episode, Player, add_steps
 from sb3_shapefix.replay.episodes import set_n_steps
 from sb3_shapefix.replay.regroup import can_regroup, regroup
-from sb3_shapefix.replay.sampling import N_STEP_BUFFERS, NStepDictReplayBuffer
+from sb3_shapefix.replay.sampling import N_STEP_BUFFERS, STANDARD_BUFFERS, NStepDictReplayBuffer
 from sb3_shapefix.replay.sparse import narrowed, store_sparsely
 from sb3_shapefix.signatures import like
 
@@ -31,19 +30,11 @@ _RETURN_SETTINGS = ("n_steps", "gamma")
 class ReplayMixin(StoringMixin, HindsightMixin, OffPolicyAlgorithm):
     """Keeps the buffer in line with the model's ``n_steps``, ``gamma`` and number of envs."""
 
+    _assigned_after_loading = (*_RETURN_SETTINGS, "ent_coef")
+
     if not TYPE_CHECKING:
         n_steps = live_setting("n_steps", lambda model, _, n_steps: model._set_buffer_steps(n_steps))
-
-        @classmethod
-        @like(BaseMixin.load.__func__)
-        def load(cls, *args: Any, **kwargs: Any) -> "ReplayMixin":
-            model = super().load(*args, **kwargs)
-            # A checkpoint repeats both settings in `replay_buffer_kwargs`, where the caller has not replaced them.
-            replaced = inspect.signature(BaseMixin.load).bind(*args, **kwargs).arguments.get("custom_objects") or {}
-            for name in {*kwargs, *replaced}.intersection(_RETURN_SETTINGS):
-                if isinstance(model.replay_buffer, N_STEP_BUFFERS):
-                    setattr(model, name, getattr(model, name))
-            return model
+        train_freq = live_setting("train_freq", lambda model, *_: model._convert_train_freq())
 
     def _setup_model(self) -> None:
         kind, given = self.replay_buffer_class, self.replay_buffer_kwargs
@@ -103,6 +94,11 @@ class ReplayMixin(StoringMixin, HindsightMixin, OffPolicyAlgorithm):
                 f"The replay buffer holds actions from {buffer.action_space}, which upstream does not store "
                 f"correctly. This model stores {self.action_space}. Start with an empty buffer."
             )
+        if type(buffer) in STANDARD_BUFFERS and buffer.obs_shape != (shape := get_obs_shape(self.observation_space)):
+            raise CheckpointError(
+                f"The replay buffer holds observations of shape {buffer.obs_shape}, but the model takes {shape}. Load "
+                "a buffer that was filled on the same env and wrappers, or start with an empty one."
+            )
         if buffer.n_envs != self.n_envs:
             if not can_regroup(buffer):
                 raise CheckpointError(
@@ -111,8 +107,12 @@ class ReplayMixin(StoringMixin, HindsightMixin, OffPolicyAlgorithm):
                     f"with n_envs={buffer.n_envs}."
                 )
             regroup(buffer, self.n_envs)
-        stack: Any = self.env and unwrap_vec_wrapper(self.env, VecFrameStack)
-        if stack and stack.stacked_obs.n_stack > 1 and is_vecenv_wrapped(stack, VecNormalize):
+        stack = self.env and unwrap_vec_wrapper(self.env, VecFrameStack)
+        if (
+            isinstance(stack, VecFrameStack)
+            and stack.stacked_obs.n_stack > 1
+            and is_vecenv_wrapped(stack, VecNormalize)
+        ):
             raise InputError(
                 "The env has VecFrameStack above VecNormalize, but a replay buffer stores what lies below "
                 "VecNormalize, which is then a single frame. Use VecNormalize(VecFrameStack(env, n_stack))."
@@ -136,7 +136,7 @@ class ReplayMixin(StoringMixin, HindsightMixin, OffPolicyAlgorithm):
             steps = [step._replace(action=self.policy.scale_action(step.action)) for step in steps]
         add_steps(self.replay_buffer, steps)
 
-    def _saved_attributes(self) -> dict[str, Any]:
+    def _saved_attributes(self) -> dict[str, object]:
         return {**super()._saved_attributes(), "replay_buffer": _for_upstream(self.replay_buffer)}
 
     @like(OffPolicyAlgorithm.save_replay_buffer)
@@ -154,7 +154,7 @@ class ReplayMixin(StoringMixin, HindsightMixin, OffPolicyAlgorithm):
         :param truncate_last_traj: Whether to end the episodes that were open when it was saved. Pass False if the env
             is still in them
         """
-        path, previous = files.find(path, "pkl"), self.replay_buffer
+        path, previous = files.find(path, "pkl"), vars(self).get("replay_buffer")
         with files.naming_damage(path, "replay buffer"):
             super().load_replay_buffer(path, truncate_last_traj)
         buffer = self.replay_buffer

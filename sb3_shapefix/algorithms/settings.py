@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch as th
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 
 from sb3_shapefix.errors import InputError
 
@@ -49,6 +50,11 @@ def _renew_learning_rate(model: BaseAlgorithm, name: str, value: object) -> None
     model._setup_lr_schedule()
 
 
+def _make_schedule(model: BaseAlgorithm, name: str, value: float | Schedule | None) -> None:
+    if value is not None and not callable(value):
+        vars(model)[name] = FloatSchedule(value)
+
+
 def _tell_buffers(model: BaseAlgorithm, name: str, value: float) -> None:
     for kind in "rollout_buffer", "replay_buffer":
         if hasattr(buffer := getattr(model, kind, None), name):
@@ -78,6 +84,8 @@ class SettingsMixin:
 
     if not TYPE_CHECKING:  # each algorithm has its own of these, with its own types
         learning_rate = live_setting("learning_rate", _renew_learning_rate)
+        clip_range = live_setting("clip_range", _make_schedule)
+        clip_range_vf = live_setting("clip_range_vf", _make_schedule)
         gamma = live_setting("gamma", _tell_buffers)
         gae_lambda = live_setting("gae_lambda", _tell_buffers)
         ent_coef = live_setting("ent_coef", _fix_entropy_coefficient)

@@ -11,11 +11,11 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_shapefix.algorithms.base import BaseMixin
 from sb3_shapefix.algorithms.normalized import with_floats
+from sb3_shapefix.envs.preprocessing import per_key
 from sb3_shapefix.overrides import uses_default_methods
 from sb3_shapefix.replay.episodes import cut_at_jumps, end_episodes
 from sb3_shapefix.replay.sampling import NStepDictReplayBuffer
 from sb3_shapefix.replay.storing import add, copied, with_terminal_observations
-from sb3_shapefix.replay.tables import by_key
 from sb3_shapefix.type_aliases import Info, Observation
 
 _UPSTREAM_STORE = OffPolicyAlgorithm._store_transition
@@ -100,8 +100,8 @@ class StoringMixin(BaseMixin, OffPolicyAlgorithm):
         """Whether a step ended all episodes, and a reset since then has left what VecNormalize knows of it."""
         if (normalizer := self._vec_normalize_env) is None or not dones.all():
             return bool(dones.all())
-        current = by_key(normalizer.normalize_obs(normalizer.get_original_obs()))
-        return all(np.array_equal(array, current[key]) for key, array in by_key(new_obs).items())
+        current = per_key(normalizer.normalize_obs(normalizer.get_original_obs()))
+        return all(np.array_equal(array, current[key]) for key, array in per_key(new_obs).items())
 
     def _store_step(
         self,

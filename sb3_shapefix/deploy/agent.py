@@ -16,12 +16,13 @@ from sb3_shapefix.algorithms import files
 from sb3_shapefix.algorithms.base import BaseMixin
 from sb3_shapefix.deploy.export import export
 from sb3_shapefix.deploy.graph import PolicyGraph
-from sb3_shapefix.deploy.loading import algorithm_of, takes_masks
+from sb3_shapefix.deploy.loading import algorithm_of, takes_masks, warn_if_statistics_are_missing
 from sb3_shapefix.envs.preprocessing import (
     Frames,
     Preprocessing,
     Preprocessor,
     TransposeRecord,
+    parts_of,
     per_key,
     preprocessing_of,
     shapes_of,
@@ -53,16 +54,8 @@ def _name_custom_wrappers(preprocessing: Preprocessing) -> None:
 
 def _infer_preprocessing(model: BaseAlgorithm, codec: ObservationCodec) -> Preprocessing:
     """For a checkpoint with no record, from upstream or release 0.1. Its spaces show which images were transposed."""
-    seen, original, last = shapes_of(model.observation_space), model._last_original_obs, model._last_obs
-    # Without a VecNormalize, only off-policy algorithms keep an original observation.
-    if original is not None and last is not None and not hasattr(model, "replay_buffer"):
-        warnings.warn(
-            "The model was trained under a VecNormalize, but its checkpoint has no statistics. If observations were "
-            "normalised, use Agent.load(path, env=VecNormalize.load(statistics_path, venv)).",
-            ShapefixWarning,
-            stacklevel=3,
-        )
-    images = {key: part.shape for key, part in per_key(codec.space).items() if is_image_space(part)}
+    seen = shapes_of(model.observation_space)
+    images = {key: part.shape for key, part in parts_of(codec.space).items() if is_image_space(part)}
     moved = {key: shape for key, shape in images.items() if shape and shape != seen.get(key)}
     transposition = TransposeRecord(wrapper="VecTransposeImage", image_shapes=moved)
     return Preprocessing(observation_space=codec.space, wrappers=[transposition])
@@ -92,6 +85,8 @@ class Agent:
         self._codec = ObservationCodec(self.observation_space, max_lengths(self.observation_space, encoded))
         preprocessing = recorded or _infer_preprocessing(model, self._codec)
         _name_custom_wrappers(preprocessing)
+        if not any(record["wrapper"] == "VecNormalize" for record in preprocessing["wrappers"]):
+            warn_if_statistics_are_missing(model)
         self._preprocess, self._timesteps = Preprocessor(preprocessing), model.num_timesteps
         # With no record, the space is the policy's, whose images may have been transposed and frames stacked.
         unknown = recorded is None and self._codec.identity

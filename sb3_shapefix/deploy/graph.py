@@ -17,7 +17,7 @@ from sb3_shapefix.algorithms.base import BaseMixin
 from sb3_shapefix.deploy.inputs import ObservationInputs
 from sb3_shapefix.deploy.names import Arrays, Tensors, tensor_name
 from sb3_shapefix.deploy.outputs import ActionOutputs
-from sb3_shapefix.envs.preprocessing import Normalize, Preprocessor, Stack, per_key
+from sb3_shapefix.envs.preprocessing import Normalize, Preprocessor, Stack, parts_of
 from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.observations import ObservationCodec
 
@@ -91,7 +91,7 @@ class PolicyGraph(nn.Module):
     def initial_state(self) -> Arrays:
         """The state of one env at the start of an episode, with no batch axis."""
         blank: dict = {
-            key: np.zeros(part.shape, part.dtype) for key, part in per_key(self.observations.codec.space).items()
+            key: np.zeros(part.shape, part.dtype) for key, part in parts_of(self.observations.codec.space).items()
         }
         _, frames = self._preprocessor(blank.get(None, blank))
         state = {name: np.zeros_like(frames[position]) for position, name in self._frame_names.items()}

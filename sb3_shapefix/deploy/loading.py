@@ -1,18 +1,18 @@
-"""Loading a checkpoint whose algorithm is not known."""
+"""Finding out what a checkpoint does not state: its algorithm, and whether it takes masks or lacks its statistics."""
 
 import inspect
-import json
-import zipfile
+import warnings
 
-from stable_baselines3.common.save_util import json_to_data
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3_shapefix.algorithms import files
 from sb3_shapefix.algorithms.ars import ARS
 from sb3_shapefix.algorithms.base import BaseMixin
+from sb3_shapefix.algorithms.checkpoint import read_entries, unpickle
 from sb3_shapefix.algorithms.maskable import MaskablePPO, MaskableRecurrentPPO
 from sb3_shapefix.algorithms.off_policy import DQN, QRDQN, SAC, TD3, TQC, CrossQ
 from sb3_shapefix.algorithms.on_policy import A2C, PPO, TRPO, RecurrentPPO
-from sb3_shapefix.errors import CheckpointError
+from sb3_shapefix.errors import CheckpointError, ShapefixWarning
 
 # Upstream saves no class name, but its attributes and two traits of its policy tell the algorithms apart. The first
 # match counts, and DDPG loads as the TD3 that it is.
@@ -39,11 +39,23 @@ def takes_masks(model: object) -> bool:
     return predict is not None and "action_masks" in inspect.signature(predict).parameters
 
 
+def warn_if_statistics_are_missing(model: object) -> None:
+    """Call this where ``model`` is about to act with no VecNormalize."""
+    # Upstream's on-policy algorithms keep an original observation only under a VecNormalize.
+    theirs = isinstance(model, OnPolicyAlgorithm) and not isinstance(model, BaseMixin) and model.env is None
+    if getattr(model, "_lacks_statistics", False) or (theirs and vars(model)["_last_original_obs"] is not None):
+        warnings.warn(
+            "The model was trained under a VecNormalize, but its checkpoint has no statistics. If observations were "
+            "normalised, pass VecNormalize.load(statistics_path, venv) as the env.",
+            ShapefixWarning,
+            stacklevel=3,
+        )
+
+
 def algorithm_of(path: files.PathOrFile) -> type[BaseMixin]:
     """The class that loads a checkpoint, whether this package or upstream saved it."""
-    with files.naming_damage(path, "model"), zipfile.ZipFile(path) as archive:
-        entries = json.loads(archive.read("data")) if "data" in archive.namelist() else {}
-    policy = json_to_data(json.dumps({"policy_class": entries.get("policy_class")})).get("policy_class")
+    entries = read_entries(path)
+    policy = unpickle(entries, ["policy_class"]).get("policy_class")
     policy = getattr(policy, "func", policy)  # upstream also takes a partial
     traits = {"action_masks": takes_masks(policy), "lstm": hasattr(policy, "_process_sequence")}
     attributes = {*entries, *(trait for trait, present in traits.items() if present)}

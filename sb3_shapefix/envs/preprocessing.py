@@ -5,7 +5,7 @@ A checkpoint records it as plain data. :class:`Preprocessor` carries a record ou
 :mod:`sb3_shapefix.envs.restore` applies one to another VecEnv.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple, TypeAlias, TypedDict, TypeVar
 
@@ -75,12 +75,17 @@ class Preprocessing(TypedDict):
     wrappers: list[WrapperRecord]  # the innermost first
 
 
-def per_key(value: T | Mapping[str, T]) -> PerKey[T]:
-    return {**value} if isinstance(value, Mapping) else {None: value}  # type: ignore[dict-item]
+def per_key(value: T | dict[str, T]) -> PerKey[T]:
+    """See an observation, or anything that is kept for each of its keys, as a dict. A dict is not copied."""
+    return value if isinstance(value, dict) else {None: value}  # type: ignore[return-value]
+
+
+def parts_of(space: spaces.Space) -> PerKey[spaces.Space]:
+    return per_key(space.spaces if isinstance(space, spaces.Dict) else space)
 
 
 def shapes_of(space: spaces.Space) -> PerKey[Shape]:
-    return {key: part.shape or () for key, part in per_key(space).items()}
+    return {key: part.shape or () for key, part in parts_of(space).items()}
 
 
 def wrappers_of(venv: VecEnv) -> list[VecEnvWrapper]:
@@ -92,9 +97,17 @@ def _moments(statistics: RunningMeanStd) -> Moments:
     return Moments(mean=np.array(statistics.mean), var=np.array(statistics.var), count=float(statistics.count))
 
 
+def observation_statistics(layer: VecNormalize | None) -> PerKey[RunningMeanStd]:
+    """Those of the keys that ``layer`` normalises."""
+    if layer is None or not layer.norm_obs:
+        return {}
+    statistics = layer.obs_rms
+    if isinstance(statistics, dict):
+        return {key: statistics[key] for key in layer.norm_obs_keys or ()}
+    return {None: statistics}
+
+
 def record_normalizer(layer: VecNormalize) -> NormalizeRecord:
-    statistics: PerKey[RunningMeanStd] = per_key(layer.obs_rms) if layer.norm_obs else {}
-    keys = statistics if layer.norm_obs_keys is None or not layer.norm_obs else layer.norm_obs_keys
     return NormalizeRecord(
         wrapper="VecNormalize",
         training=bool(layer.training),
@@ -103,7 +116,7 @@ def record_normalizer(layer: VecNormalize) -> NormalizeRecord:
         clip_reward=float(layer.clip_reward),
         gamma=float(layer.gamma),
         epsilon=float(layer.epsilon),
-        observations={key: _moments(statistics[key]) for key in keys},
+        observations={key: _moments(statistics) for key, statistics in observation_statistics(layer).items()},
         returns=_moments(layer.ret_rms),
     )
 

@@ -1,14 +1,17 @@
 """Giving a VecEnv the wrappers and statistics that a model was trained with."""
 
+import contextlib
 import inspect
+import warnings
 from copy import deepcopy
 from typing import Literal, TypeAlias
 from weakref import WeakKeyDictionary
 
-import numpy as np
+from gymnasium.wrappers import NormalizeObservation
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize, VecTransposeImage
 
+from sb3_shapefix.envs.frozen import normalizers_of
 from sb3_shapefix.envs.preprocessing import (
     Moments,
     NormalizeRecord,
@@ -19,7 +22,7 @@ from sb3_shapefix.envs.preprocessing import (
     shapes_of,
     wrappers_of,
 )
-from sb3_shapefix.errors import InputError, SpaceMismatchError
+from sb3_shapefix.errors import InputError, ShapefixWarning, SpaceMismatchError
 
 #: Why an env gets a record. Only synchronising replaces the statistics that a VecNormalize has gathered itself.
 Purpose: TypeAlias = Literal["training", "evaluating", "synchronising"]
@@ -42,10 +45,12 @@ def has_borrowed_statistics(layer: VecNormalize) -> bool:
 
 
 def _is_fresh(layer: VecNormalize) -> bool:
-    """Whether its statistics are the initial ones, or those of a single ``reset``."""
+    """Whether its statistics are the initial ones, or come from calls of ``reset`` alone."""
     record = record_normalizer(layer)
+    n_resets = max(getattr(layer.unwrapped, "reset_count", 0), 1)  # only the VecEnvs of this package count them
     return record["returns"]["count"] < 1 and all(
-        round(moments["count"]) == layer.num_envs or (not moments["mean"].any() and (moments["var"] == 1).all())
+        0 < round(moments["count"]) <= n_resets * layer.num_envs
+        or (not moments["mean"].any() and (moments["var"] == 1).all())
         for moments in record["observations"].values()
     )
 
@@ -59,11 +64,7 @@ def _takes_statistics(layer: VecNormalize, purpose: Purpose) -> bool:
 
 def _running(moments: Moments) -> RunningMeanStd:
     statistics = RunningMeanStd()
-    statistics.mean, statistics.var, statistics.count = (
-        np.array(moments["mean"]),
-        np.array(moments["var"]),
-        moments["count"],
-    )
+    vars(statistics).update(deepcopy(moments))
     return statistics
 
 
@@ -79,7 +80,6 @@ class _Restorer:
 
     def restore(self, venv: VecEnv) -> VecEnv:
         layers = wrappers_of(venv)
-        self._refuse_second_normalizer(layers)
         positions = self._positions(layers)
         missing = [position for position in range(len(self._records)) if position not in positions]
         venv = layers[0].venv if layers else venv
@@ -90,15 +90,6 @@ class _Restorer:
         for position in missing:
             venv = self._add(self._records[position], venv)
         return venv
-
-    def _refuse_second_normalizer(self, layers: list[VecEnvWrapper]) -> None:
-        count = sum(isinstance(layer, VecNormalize) for layer in layers)
-        recorded = [*map(_name, self._records)].count("VecNormalize")
-        if count > max(recorded, 1):
-            raise InputError(
-                f"{self._call} got an env with {count} VecNormalize wrappers, so values would be normalised twice, but "
-                f"the model was trained with {recorded}. Keep one: load() and set_env() add it if there is none."
-            )
 
     def _positions(self, layers: list[VecEnvWrapper]) -> list[int | None]:
         """For each layer, the position of the first record of its kind that no layer below has taken."""
@@ -140,6 +131,8 @@ class _Restorer:
     def _add_normalizer(self, record: NormalizeRecord, venv: VecEnv) -> VecNormalize:
         self._require_shapes(record, venv)
         keys: list = [*record["observations"]]
+        if keys:
+            self._warn_if_normalized(venv)
         space = venv.observation_space
         venv.observation_space = deepcopy(space)  # VecNormalize edits the image parts of a Dict in place
         try:
@@ -154,6 +147,16 @@ class _Restorer:
             venv.observation_space = space
         self._give_statistics(record, layer)
         return layer
+
+    def _warn_if_normalized(self, venv: VecEnv) -> None:
+        with contextlib.suppress(NotImplementedError):  # not every VecEnv is made of Gymnasium envs
+            if any(venv.env_is_wrapped(NormalizeObservation) or ()):
+                warnings.warn(
+                    f"{self._call} adds the model's VecNormalize to an env that has a NormalizeObservation, so "
+                    "observations are normalised twice. Remove that wrapper, unless the model was trained with both.",
+                    ShapefixWarning,
+                    stacklevel=1,
+                )
 
     def _give_statistics(self, record: NormalizeRecord, layer: VecNormalize) -> None:
         """The policy depends on the settings for observations. Those for rewards stay if the caller chose them."""
@@ -188,6 +191,16 @@ class _Restorer:
         )
 
 
+def refuse_second_normalizer(preprocessing: Preprocessing, venv: VecEnv, call: str) -> None:
+    """Two are taken only if the model was trained with two."""
+    count, recorded = len(normalizers_of(venv)), [*map(_name, preprocessing["wrappers"])].count("VecNormalize")
+    if count > max(recorded, 1):
+        raise InputError(
+            f"{call} got an env with {count} VecNormalize wrappers, so values would be normalised twice, but the "
+            f"model was trained with {recorded}. Keep one: load() and set_env() add it if there is none."
+        )
+
+
 def apply_preprocessing(
     preprocessing: Preprocessing | None, venv: VecEnv, call: str, purpose: Purpose = "training"
 ) -> VecEnv:
@@ -200,4 +213,7 @@ def apply_preprocessing(
     :param venv: A VecEnv whose observations are encoded already
     :param call: What to name in an error, such as ``load()``
     """
-    return venv if preprocessing is None else _Restorer(preprocessing["wrappers"], call, purpose).restore(venv)
+    if preprocessing is None:
+        return venv
+    refuse_second_normalizer(preprocessing, venv, call)
+    return _Restorer(preprocessing["wrappers"], call, purpose).restore(venv)

@@ -15,12 +15,12 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
 from sb3_shapefix.envs.adapt import AdaptEnv
 from sb3_shapefix.envs.dummy import DummyVecEnv
+from sb3_shapefix.envs.preprocessing import per_key
 from sb3_shapefix.envs.vec_wrappers import AdaptVecEnv
 from sb3_shapefix.errors import EnvContractError, InputError
 from sb3_shapefix.replay.episodes import end_episodes
 from sb3_shapefix.replay.regroup import arrange
 from sb3_shapefix.replay.storing import add, copied, with_terminal_observations
-from sb3_shapefix.replay.tables import by_key
 from sb3_shapefix.spaces.actions import ActionCodec
 from sb3_shapefix.spaces.observations import max_lengths
 from sb3_shapefix.spaces.reader import Reader
@@ -182,7 +182,7 @@ class Player:
 
 
 def _first_env(batch: Observation) -> dict:
-    return {key: array[0].copy() for key, array in by_key(batch).items()}
+    return {key: array[0].copy() for key, array in per_key(batch).items()}
 
 
 def _layers_to_copy(venv: VecEnv) -> tuple[list[VecEnvWrapper], VecEnv]:

@@ -6,9 +6,10 @@ import numpy as np
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
+from sb3_shapefix.envs.preprocessing import per_key
 from sb3_shapefix.errors import InputError
 from sb3_shapefix.replay.sampling import N_STEP_BUFFERS, STANDARD_BUFFERS, NStepDictReplayBuffer
-from sb3_shapefix.replay.tables import by_key, gather, has_standard_tables, newest_slots
+from sb3_shapefix.replay.tables import gather, has_standard_tables, newest_slots
 
 _ENTRIES_PER_SCAN = 1_000_000
 
@@ -37,11 +38,11 @@ def end_episodes(buffer: ReplayBuffer) -> None:
 def cut_at_jumps(buffer: ReplayBuffer, n_rows: int) -> None:
     """Among the newest ``n_rows``, end an episode wherever a step does not start from the outcome of the one before."""
     slots = newest_slots(buffer, min(n_rows, buffer.size()))[:-1].ravel()
-    for key, table in by_key(buffer.observations).items():
+    for key, table in per_key(buffer.observations).items():
         count = max(1, _ENTRIES_PER_SCAN // max(1, np.prod(table.shape[2:], dtype=int)))
         for start in range(0, len(slots), count):
             chunk = slots[start : start + count]
-            outcomes = gather(by_key(buffer.next_observations)[key], chunk)
+            outcomes = gather(per_key(buffer.next_observations)[key], chunk)
             starts = gather(table, (chunk + buffer.n_envs) % buffer.dones.size)
             _cut(buffer, chunk[(outcomes != starts).reshape(len(chunk), -1).any(axis=1)])
 

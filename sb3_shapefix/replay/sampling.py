@@ -7,9 +7,10 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_shapefix.envs.preprocessing import PerKey, observation_statistics, per_key
 from sb3_shapefix.overrides import uses_default_methods
 from sb3_shapefix.replay.n_step import NStepSettings, n_step_returns, windows
-from sb3_shapefix.replay.tables import by_key, gather
+from sb3_shapefix.replay.tables import gather
 from sb3_shapefix.type_aliases import Observation
 
 
@@ -83,8 +84,8 @@ def normalize(normalizer: VecNormalize, *batches: Observation) -> list[Observati
     """``normalize_obs`` for each of ``batches``, without its copies: what is not normalised is passed on."""
     if not uses_default_methods(normalizer, VecNormalize, "normalize_obs", "_normalize_obs"):
         return [normalizer.normalize_obs(batch) for batch in batches]
-    results: list[dict] = [by_key(batch).copy() for batch in batches]
-    for key, (mean, std) in statistics(normalizer).items():
+    results: list[dict] = [per_key(batch).copy() for batch in batches]
+    for key, (mean, std) in means_and_stds(normalizer).items():
         for result in results:
             scaled = result[key] - mean
             scaled /= std
@@ -106,12 +107,6 @@ def _clipped(values: np.ndarray, limit: float) -> np.ndarray:
     return values.clip(np.float32(-limit), np.float32(limit), out=values)
 
 
-def statistics(normalizer: VecNormalize) -> dict[Any, tuple[np.ndarray, np.ndarray]]:
-    """The mean and standard deviation of each normalised key. The key is None where there is no Dict."""
-    if not normalizer.norm_obs:
-        return {}
-    moments = normalizer.obs_rms
-    per_key = (
-        {key: moments[key] for key in normalizer.norm_obs_keys or ()} if isinstance(moments, dict) else {None: moments}
-    )
-    return {key: (rms.mean, np.sqrt(rms.var + normalizer.epsilon)) for key, rms in per_key.items()}
+def means_and_stds(normalizer: VecNormalize) -> PerKey[tuple[np.ndarray, np.ndarray]]:
+    statistics, epsilon = observation_statistics(normalizer), normalizer.epsilon
+    return {key: (moments.mean, np.sqrt(moments.var + epsilon)) for key, moments in statistics.items()}

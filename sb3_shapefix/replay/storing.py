@@ -1,15 +1,16 @@
 """Writing one step of every env into a buffer, as the env returned it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, unwrap_vec_wrapper
 
+from sb3_shapefix.envs.preprocessing import per_key
 from sb3_shapefix.overrides import uses_default_methods
-from sb3_shapefix.replay.sampling import STANDARD_BUFFERS, statistics
+from sb3_shapefix.replay.sampling import STANDARD_BUFFERS, means_and_stds
 from sb3_shapefix.replay.sparse import is_one_hot
-from sb3_shapefix.replay.tables import by_key, has_standard_tables
+from sb3_shapefix.replay.tables import has_standard_tables
 from sb3_shapefix.type_aliases import Info, Observation
 
 
@@ -75,17 +76,17 @@ def with_terminal_observations(
     for env in np.flatnonzero(dones).tolist():
         if (terminal := infos[env].get("terminal_observation")) is None:
             continue
-        parts = by_key(terminal) if normalizer is None else _unnormalized(normalizer, env, terminal, obs)
-        for key, batch in by_key(outcome).items():
+        parts = per_key(terminal) if normalizer is None else _unnormalized(normalizer, env, terminal, obs)
+        for key, batch in per_key(outcome).items():
             batch[env] = parts[key]
     return outcome
 
 
 def _unnormalized(normalizer: VecNormalize, env: int, terminal: Observation, obs: Observation) -> dict:
     """Scaling back alone loses what VecNormalize has clipped, and leaves a whole number just short of itself."""
-    parts = dict(by_key(normalizer.unnormalize_obs(terminal)))
-    for key, (mean, std) in statistics(normalizer).items():
-        shown, before, limit = by_key(terminal)[key], by_key(obs)[key][env], np.float32(normalizer.clip_obs)
+    parts = dict(per_key(normalizer.unnormalize_obs(terminal)))
+    for key, (mean, std) in means_and_stds(normalizer).items():
+        shown, before, limit = per_key(terminal)[key], per_key(obs)[key][env], np.float32(normalizer.clip_obs)
         clipped, is_whole = np.abs(shown) >= limit, before.dtype.kind != "f"
         if clipped.any() or is_one_hot(key):
             original = _original_terminal(normalizer, env, key, before)
@@ -99,10 +100,10 @@ def _unnormalized(normalizer: VecNormalize, env: int, terminal: Observation, obs
     return parts
 
 
-def _original_terminal(normalizer: VecNormalize, env: int, key: str | None, before: np.ndarray) -> np.ndarray | None:
+def _original_terminal(normalizer: VecNormalize, env: int, key: Hashable, before: np.ndarray) -> np.ndarray | None:
     """The terminal observation that our VecEnvs and upstream's DummyVecEnv still hold, if it has the right shape."""
     infos = getattr(normalizer.unwrapped, "buf_infos", None)
-    frame = by_key(infos[env].get("terminal_observation")).get(key) if infos else None
+    frame = per_key(infos[env].get("terminal_observation")).get(key) if infos else None
     if frame is None or np.ndim(frame) != before.ndim:
         return None
     stack = unwrap_vec_wrapper(normalizer, VecFrameStack)

@@ -4,7 +4,6 @@ Reading a buffer's tables: its arrays of shape ``(rows, envs, ...)``.
 A slot names one transition with one number, ``row * n_envs + env``.
 """
 
-from collections.abc import Hashable
 from typing import TypeAlias
 
 import numpy as np
@@ -20,11 +19,6 @@ def gather(table: Table, slots: np.ndarray) -> np.ndarray:
     if isinstance(table, np.ndarray) and table.flags.c_contiguous:
         return table.reshape(len(table) * table.shape[1], *table.shape[2:]).take(slots, 0)
     return table[divmod(slots, table.shape[1])]
-
-
-def by_key(observations: np.ndarray | dict) -> dict[Hashable, np.ndarray]:
-    """The arrays of an observation, or the tables that store it. The key is None where there is no Dict."""
-    return observations if isinstance(observations, dict) else {None: observations}
 
 
 def has_standard_tables(buffer: ReplayBuffer) -> bool:

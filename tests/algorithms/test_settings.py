@@ -40,7 +40,8 @@ def test_the_learning_rate(name):
     ("name", "fixed", "changed"),
     [
         ("PPO", {}, {"gamma": 0.5, "gae_lambda": 0.2}),
-        ("DQN", {"n_steps": 3}, {"gamma": 0.1}),
+        ("PPO", {}, {"clip_range": 1e-4, "clip_range_vf": 1e-4}),
+        ("DQN", {"n_steps": 3}, {"gamma": 0.1, "train_freq": 3}),
         ("DQN", {}, {"exploration_initial_eps": 0.9, "exploration_final_eps": 0.6, "exploration_fraction": 0.9}),
         ("SAC", {}, {"ent_coef": 5.0}),
         ("TQC", {"ent_coef": 0.1}, {"ent_coef": 5.0}),
@@ -89,3 +90,21 @@ def test_objects_inside_those_dicts_stay_shared():
     settings = {"features_extractor_class": Logging, "features_extractor_kwargs": {"log": (log := [])}}
     small("PPO", Toy(), policy_kwargs=settings)
     assert log == [box(3)]
+
+
+@pytest.mark.parametrize("name", ["A2C", "SAC", "DDPG", "QRDQN"])
+def test_load_takes_the_policy_kwargs_that_made_the_model(name):
+    given = {"net_arch": [8]}
+    model = getattr(sf, name)("MlpPolicy", Toy(None, plain_actions(name)), policy_kwargs=given)
+    model.save(file := io.BytesIO())
+    assert type(model).load(file, policy_kwargs=given).policy_kwargs == model.policy_kwargs != given
+    with pytest.raises(ValueError, match="do not equal the stored"):
+        type(model).load(file, policy_kwargs={})
+
+
+@pytest.mark.parametrize("saved", ["auto", 0.1])
+@pytest.mark.parametrize("change", [{"ent_coef": 5}, {"custom_objects": {"ent_coef": 5}}])
+def test_load_replaces_the_entropy_coefficient(saved, change):
+    model_of("SAC", ent_coef=saved).save(file := io.BytesIO())
+    model = sf.SAC.load(file, model_of("SAC").env, **change)
+    assert model.learn(16).logger.name_to_value["train/ent_coef"] == 5

@@ -74,6 +74,39 @@ def test_two_normalizers_are_named():
         sf.PPO.load(trained(VecNormalize(venv()))[1], VecNormalize(VecNormalize(venv())))
 
 
+def test_a_second_normalizer_on_the_one_that_load_added_is_named():
+    model = sf.PPO.load(trained(VecNormalize(venv()))[1], venv())
+    with pytest.raises(sf.InputError, match="2 VecNormalize"):
+        sf.evaluate_policy(model, VecNormalize(model.get_env()))
+    with pytest.warns(sf.ShapefixWarning, match="normalised twice"):
+        small("PPO", VecNormalize(model.get_env()))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", sf.ShapefixWarning)
+        small("PPO", VecNormalize(VecNormalize(venv(), norm_obs=False), norm_reward=False))
+
+
+def test_a_normalizer_that_is_added_above_gymnasiums_is_named():
+    with pytest.warns(sf.ShapefixWarning, match="NormalizeObservation"):
+        sf.PPO.load(trained(VecNormalize(venv()))[1], gym.wrappers.NormalizeObservation(Toy(FLAT, box(2))))
+
+
+def test_a_normalizer_that_was_only_reset_is_still_fresh():
+    _, file = trained(original := VecNormalize(venv()))
+    fresh = VecNormalize(venv())
+    fresh.reset(), fresh.reset()
+    same_statistics(sf.PPO.load(file, fresh).env, original)
+
+
+@pytest.mark.parametrize("space", [FLAT, NESTED])
+def test_a_batch_from_below_the_normalizer_that_load_added_is_named(space):
+    model = sf.PPO.load(trained(VecNormalize(venv(space)))[1], bare := venv(space))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        act(model, model.get_env().reset())
+    with pytest.warns(sf.ShapefixWarning, match="get_env"):
+        act(model, bare.reset())
+
+
 def test_statistics_are_dropped_once_upstream_has_trained_on():
     theirs = UPSTREAM.PPO.load(trained(VecNormalize(venv()))[1], venv())
     theirs.save(copied := io.BytesIO())

@@ -1,19 +1,24 @@
 """An Agent on a raw env acts as its model did under the wrappers that it was trained with."""
 
+import io
+import json
 import pickle
 import subprocess
 import sys
+import warnings
 import zipfile
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import DISCRETE, Toy, small
 from playing import BOXES, CHOICES, MIXED, NESTED, assert_same_actions, played, replayed, trained
+from saved_files import SAVED, needs_numpy_2
 from stable_baselines3.common import vec_env
 
 import sb3_shapefix as sf
+from sb3_shapefix.algorithms.adoption import UPSTREAM_LAYOUT
 from sb3_shapefix.repros.scenario import UPSTREAM
 from sb3_shapefix.repros.toys import box
 
@@ -73,9 +78,43 @@ def test_a_file_without_statistics_is_named_and_takes_them_from_an_env(tmp_path)
         assert_same_actions(box(2), replayed(agent, episodes), episodes)
 
 
+def in_layout_1(file, **flags):
+    """The same checkpoint with the entries that release 0.1 wrote."""
+    with zipfile.ZipFile(file) as new, zipfile.ZipFile(old := io.BytesIO(), "w") as archive:
+        data = json.loads(new.read("data"))
+        del data["preprocessing"]
+        data["_layout"] = {**UPSTREAM_LAYOUT, "version": 1, **flags}
+        for name in new.namelist():
+            archive.writestr(name, json.dumps(data) if name == "data" else new.read(name))
+    return old
+
+
+def test_other_files_that_show_their_statistics_to_be_missing_are_named():
+    def saved(model):
+        model.save(file := io.BytesIO())
+        return file
+
+    make = partial(sf.make_vec_env, Toy)
+    ours = saved(small("DQN", vec_env.VecNormalize(make())).learn(4))
+    resumed = saved(UPSTREAM.DQN.load(ours, vec_env.VecNormalize(make())).learn(4))
+    theirs = saved(small("PPO", vec_env.VecNormalize(make()), library=UPSTREAM).learn(4))
+    for file in in_layout_1(ours, fractions=True, rescale=True), resumed, theirs:
+        with pytest.warns(sf.ShapefixWarning, match="no statistics"):
+            model = sf.Agent.load(file, make()).model
+        with pytest.warns(sf.ShapefixWarning, match="no statistics"):
+            sf.evaluate_policy(model, make(), 1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", sf.ShapefixWarning)
+        sf.evaluate_policy(model, vec_env.VecNormalize(make()), 1)
+        sf.Agent(model.learn(4))
+        sf.Agent.load(in_layout_1(ours, fractions=False, rescale=True))
+        sf.Agent.load(in_layout_1(ours, fractions=True, rescale=False))  # as 0.1 marked every file of upstream's
+
+
+@needs_numpy_2
 @pytest.mark.parametrize("name", ["layout-1", "recurrent-1", "small-image-1", "nested-goal-1"])
 def test_files_of_the_first_release(name):
-    agent = sf.Agent.load(Path(__file__).parent.parent / "saved" / name)
+    agent = sf.Agent.load(SAVED / name)
     agent.observation_space.seed(0)
     observation = agent.observation_space.sample()
     np.testing.assert_equal(agent.act(observation), agent.model.predict(observation, None, [True], True)[0])

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecMo
 
 import sb3_shapefix as sf
 from sb3_shapefix import Episode
-from sb3_shapefix.replay.tables import by_key
+from sb3_shapefix.envs.preprocessing import per_key
 from sb3_shapefix.repros.toys import box
 
 
@@ -64,7 +64,7 @@ class CountingRewards(Transparent):
 def tables(buffer):
     found = {"actions": buffer.actions, "rewards": buffer.rewards, "dones": buffer.dones, "timeouts": buffer.timeouts}
     for name in "observations", "next_observations":
-        found |= {(name, key): table for key, table in by_key(getattr(buffer, name)).items()}
+        found |= {(name, key): table for key, table in per_key(getattr(buffer, name)).items()}
     return {name: table[: buffer.size()] for name, table in found.items()}
 
 

@@ -3,12 +3,12 @@
 import io
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import Toy, small
+from saved_files import SAVED, needs_numpy_2
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import ConvertCallback
 
@@ -91,6 +91,20 @@ def test_a_buffer_that_the_user_assigns_keeps_its_settings():
     model = dqn()
     model.replay_buffer = NStepReplayBuffer(9, model.observation_space, model.action_space, n_steps=2, gamma=1)
     assert largest_return(model.learn(6)) == 2
+
+
+def test_a_deleted_buffer_can_be_loaded_again():
+    file = saved_buffer(model := dqn(n_steps=3, gamma=1).learn(4))
+    del model.replay_buffer
+    model.load_replay_buffer(file)
+    assert largest_return(model) == 3
+
+
+def test_a_buffer_of_other_observations_is_named():
+    model = dqn(env=lambda: Toy(spaces.Discrete(3, start=1)))
+    model.load_replay_buffer(saved_buffer(dqn()))
+    with pytest.raises(sf.CheckpointError, match="observations of shape"):
+        model.learn(1)
 
 
 def test_upstreams_unmarked_resets_are_found_on_loading():
@@ -199,9 +213,10 @@ def sparse_model(n_envs):
     return dqn(n_envs, env=lambda: Toy(spaces.Discrete(100, start=1), observe=lambda t: 10 * t + 1), buffer_size=20)
 
 
+@needs_numpy_2
 def test_sparse_format_1():
     model = sparse_model(2)
-    model.load_replay_buffer(Path(__file__).parent.parent / "saved/sparse-1.pkl")
+    model.load_replay_buffer(SAVED / "sparse-1.pkl")
     [table] = model.learn(2).replay_buffer.next_observations.values()
     assert table[:6].argmax(-1).T.tolist() == [[10, 20, 30, 40, 50, 10], [30, 40, 50, 10, 20, 10]]
 
