@@ -55,7 +55,7 @@ def read_header(path: files.PathOrFile, custom_objects: dict[str, object] | None
     ``_layout`` is None in a file that upstream made, and ``action_space`` is the env's own.
     """
     entries = read_entries(path)
-    header = {"preprocessing": None, **unpickle(entries, _HEADER, custom_objects)}
+    header: dict[str, Any] = {"preprocessing": None, **unpickle(entries, _HEADER, custom_objects)}
     # Without a VecNormalize, only the off-policy algorithms keep an original observation.
     normalized = entries.get("_last_original_obs") is not None and "buffer_size" not in entries
     if "_layout" not in entries:
@@ -67,9 +67,8 @@ def read_header(path: files.PathOrFile, custom_objects: dict[str, object] | None
         header["action_space"] = saved["action_space"]
     layout = {key: saved[key] for key in UPSTREAM_LAYOUT} | {"version": LAYOUT_VERSION}
     was_recorded = entries.get("preprocessing") is not None
-    if (
-        saved["version"] == 1
-    ):  # `fractions` marks a VecNormalize, and also any model of upstream's, which has no `rescale`
+    if saved["version"] == 1:
+        # `fractions` marks a VecNormalize. It was also set for any model from upstream, but `rescale` was not.
         normalized |= saved["fractions"] and saved["rescale"]
     elif saved["start_time"] != header.get("start_time", saved["start_time"]):
         # Upstream has trained the model since. It carries both entries along unread, so they describe an earlier run.
@@ -79,7 +78,7 @@ def read_header(path: files.PathOrFile, custom_objects: dict[str, object] | None
 
 
 def _with_constructors_additions(policy_kwargs: dict, path: files.PathOrFile, custom_objects: dict) -> dict:
-    """``load`` wants the saved ``policy_kwargs``. Upstream's constructors add to the caller's dict, and ours to a copy."""
+    """``load`` insists on the saved ``policy_kwargs``, to which the constructor has added in its own copy."""
     saved = unpickle(read_entries(path), ["policy_kwargs"], custom_objects).get("policy_kwargs", {})
     return {name: saved[name] for name in _ADDED_TO_POLICY_KWARGS if name in saved} | policy_kwargs
 

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
@@ -107,12 +107,8 @@ class ReplayMixin(StoringMixin, HindsightMixin, OffPolicyAlgorithm):
                     f"with n_envs={buffer.n_envs}."
                 )
             regroup(buffer, self.n_envs)
-        stack = self.env and unwrap_vec_wrapper(self.env, VecFrameStack)
-        if (
-            isinstance(stack, VecFrameStack)
-            and stack.stacked_obs.n_stack > 1
-            and is_vecenv_wrapped(stack, VecNormalize)
-        ):
+        stack = cast(VecFrameStack | None, self.env and unwrap_vec_wrapper(self.env, VecFrameStack))
+        if stack and stack.stacked_obs.n_stack > 1 and is_vecenv_wrapped(stack, VecNormalize):
             raise InputError(
                 "The env has VecFrameStack above VecNormalize, but a replay buffer stores what lies below "
                 "VecNormalize, which is then a single frame. Use VecNormalize(VecFrameStack(env, n_stack))."

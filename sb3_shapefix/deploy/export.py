@@ -24,12 +24,14 @@ if TYPE_CHECKING:
 #: A file's bytes, and a function that runs what was read back from them
 Exported: TypeAlias = tuple[bytes, Callable[[Arrays], Arrays]]
 
+_OLDEST_TORCH_FOR_ONNX = "2.6"
 _CHECKED_BATCH_SIZES = (1, 3)
 _CHECKED_STEPS = 8
 
 
 def _tensors(arrays: Arrays) -> Tensors:
-    return {name: th.from_numpy(array) for name, array in arrays.items()}
+    """Sorted by name, because older versions of torch take a dict only in the order in which it was traced."""
+    return {name: th.from_numpy(arrays[name]) for name in sorted(arrays)}
 
 
 def _batch(rows: list[Arrays]) -> Arrays:
@@ -108,13 +110,20 @@ def _differences(graph: PolicyGraph, run: Callable[[Arrays], Arrays], new_agent:
     return found
 
 
+def missing_for_onnx() -> list[str]:
+    """The parts of the ``export`` extra that are not installed."""
+    missing = [name for name in ("onnx", "onnxscript", "onnxruntime") if importlib.util.find_spec(name) is None]
+    if th.__version__ < _OLDEST_TORCH_FOR_ONNX:  # torch compares these as versions
+        missing.append(f"torch {_OLDEST_TORCH_FOR_ONNX} or later (this is {th.__version__})")
+    return missing
+
+
 def export(graph: PolicyGraph, new_agent: Callable[[], "Agent"], path: str | os.PathLike) -> None:
     """:param new_agent: Makes an agent with an episode of its own, to compare the file with"""
     suffix = Path(path).suffix
     if suffix not in (".onnx", ".pt2"):
         raise ExportError(f"export() got the path {str(path)!r}, but its suffix chooses the format. Use .onnx or .pt2.")
-    needed = ("onnx", "onnxscript", "onnxruntime") if suffix == ".onnx" else ()
-    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
+    if suffix == ".onnx" and (missing := missing_for_onnx()):
         raise ExportError(f"Export to ONNX needs {', '.join(missing)}. Run: pip install 'sb3-shapefix[export]'")
     try:
         with _quietly():

@@ -47,10 +47,10 @@ def has_borrowed_statistics(layer: VecNormalize) -> bool:
 def _is_fresh(layer: VecNormalize) -> bool:
     """Whether its statistics are the initial ones, or come from calls of ``reset`` alone."""
     record = record_normalizer(layer)
-    n_resets = max(getattr(layer.unwrapped, "reset_count", 0), 1)  # only the VecEnvs of this package count them
+    # Only the VecEnvs of this package count their resets.
+    from_resets = range(1, max(getattr(layer.unwrapped, "reset_count", 0), 1) * layer.num_envs + 1)
     return record["returns"]["count"] < 1 and all(
-        0 < round(moments["count"]) <= n_resets * layer.num_envs
-        or (not moments["mean"].any() and (moments["var"] == 1).all())
+        round(moments["count"]) in from_resets or (not moments["mean"].any() and (moments["var"] == 1).all())
         for moments in record["observations"].values()
     )
 

@@ -87,7 +87,7 @@ def test_a_second_normalizer_on_the_one_that_load_added_is_named():
 
 def test_a_normalizer_that_is_added_above_gymnasiums_is_named():
     with pytest.warns(sf.ShapefixWarning, match="NormalizeObservation"):
-        sf.PPO.load(trained(VecNormalize(venv()))[1], gym.wrappers.NormalizeObservation(Toy(FLAT, box(2))))
+        sf.evaluate_policy(trained(VecNormalize(venv()))[0], gym.wrappers.NormalizeObservation(Toy(FLAT, box(2))), 1)
 
 
 def test_a_normalizer_that_was_only_reset_is_still_fresh():

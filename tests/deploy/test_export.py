@@ -15,7 +15,10 @@ from stable_baselines3.common.vec_env import VecFrameStack
 
 import sb3_shapefix as sf
 from sb3_shapefix.cli import main
+from sb3_shapefix.deploy.export import missing_for_onnx
 from sb3_shapefix.repros.toys import box
+
+needs_onnx = pytest.mark.skipif(bool(missing_for_onnx()), reason="needs the export extra")
 
 # All episodes are played at once, as one batch.
 RUNTIME_ONLY = """
@@ -48,6 +51,7 @@ def graph_inputs(observation, masks):
     }
 
 
+@needs_onnx
 def test_onnxruntime_alone_repeats_the_training_stack_with_mixed_actions_masks_and_an_lstm(tmp_path, capsys):
     model = trained("MaskableRecurrentPPO", NESTED, MIXED, policy_kwargs={"n_lstm_layers": 2})
     episodes = played(model, 5)
@@ -65,6 +69,7 @@ def test_onnxruntime_alone_repeats_the_training_stack_with_mixed_actions_masks_a
     assert_same_actions(MIXED, actions, episodes)
 
 
+@needs_onnx
 def test_onnx_with_a_stacked_image_and_combined_choices(tmp_path):
     image = box(8, 8, 1, low=0, high=255, dtype=np.uint8)
     space = spaces.Dict(image=image, level=box(2, dtype=np.float64))
@@ -100,7 +105,7 @@ def test_pt2_ignores_padding_and_leaves_the_model_usable(tmp_path):
         "observation/items/items": [[3, 0]],
     }
     outputs = th.export.load(tmp_path / "policy.pt2").module()(
-        {name: th.tensor(value) for name, value in inputs.items()}
+        {name: th.tensor(inputs[name]) for name in sorted(inputs)}
     )
     expected = sf.Agent(model).act(observation)
     assert outputs["action/steps"][0].numpy() == expected["steps"]
@@ -113,7 +118,7 @@ def test_a_one_of_action_gives_its_index_and_every_branch(tmp_path):
     model = trained("MaskablePPO", spaces.Discrete(9), spaces.OneOf([box(2), spaces.Discrete(3)]), lambda venv: venv)
     sf.Agent(model).export(tmp_path / "policy.pt2")
     masks = {"action_masks/0": th.tensor([[False, True]]), "action_masks/1/1": th.tensor([[False, False, True]])}
-    outputs = th.export.load(tmp_path / "policy.pt2").module()({"observation": th.tensor([4]), **masks})
+    outputs = th.export.load(tmp_path / "policy.pt2").module()({**masks, "observation": th.tensor([4])})
     assert (outputs["action/0"], outputs["action/1/0"].shape, outputs["action/1/1"]) == (1, (1, 2), 2)
 
 
@@ -146,6 +151,9 @@ def test_what_cannot_be_exported_is_named(tmp_path, monkeypatch):
     with pytest.raises(sf.ExportError, match=r"Use \.onnx or \.pt2"):
         agent.export(tmp_path / "policy.zip")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(sf.ExportError, match=r"needs onnxscript.*sb3-shapefix\[export\]"):
+    monkeypatch.setattr(th, "__version__", type(th.__version__)("2.5.1"))
+    with pytest.raises(
+        sf.ExportError, match=r"needs .*onnxscript.*torch 2.6 or later.*sb3-shapefix\[export\]"
+    ):
         agent.export(tmp_path / "policy.onnx")
     assert not list(tmp_path.iterdir())
