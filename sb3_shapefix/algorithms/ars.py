@@ -11,10 +11,13 @@ from sb3_contrib.common.vec_env import AsyncEval
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 
 from sb3_shapefix.algorithms.base import BaseMixin, Prediction
 from sb3_shapefix.algorithms.predict import PredictOutput
+from sb3_shapefix.algorithms.settings import live_setting
 from sb3_shapefix.errors import DivergenceError, UnsupportedSpaceError
 from sb3_shapefix.kernel.finite import NonFinite, finite
 from sb3_shapefix.kernel.translate import KernelCache, Translator
@@ -61,6 +64,10 @@ class _KernelPolicy:
         return output * self._scaling[0] + self._scaling[1] if self._scaling else output
 
 
+def _renew_delta_std(model: contrib.ARS, name: str, value: float | Schedule) -> None:
+    model.delta_std_schedule = FloatSchedule(value)
+
+
 class SearchMixin(contrib.ARS):
     """Works in the spaces that the networks see."""
 
@@ -68,10 +75,12 @@ class SearchMixin(contrib.ARS):
     weights: th.Tensor  # type: ignore[assignment]
     _merged_counts: dict[str, float]
     backend = Backend("torch", "the random search, which has no gradient")
+    delta_std = live_setting("delta_std", _renew_delta_std)
 
     def _setup_model(self) -> None:
         super()._setup_model()
         self._actor_cache, self._merged_counts = KernelCache(), {}
+        vars(self).setdefault("delta_std", self.delta_std_schedule)  # upstream keeps only the schedule
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_actor_cache", "_merged_counts"]
@@ -144,6 +153,8 @@ class SearchMixin(contrib.ARS):
 
 class ARS(BaseMixin, SearchMixin, contrib.ARS, actions=ActionKind.ANY):  # type: ignore[misc]
     """Upstream's ARS, for any observation space, and any tree of Box actions or of discrete actions."""
+
+    _assigned_after_loading = ("delta_std",)
 
     @classmethod
     def _make_action_codec(cls, native: spaces.Space, rescale: bool = True) -> ActionCodec:

@@ -42,6 +42,11 @@ def _uses_our_predict(model: BaseAlgorithm) -> bool:
     return "predict" not in vars(model) and owner.__module__.startswith("sb3_shapefix.")
 
 
+def _progress_of(model: BaseAlgorithm) -> tuple:
+    """Changes whenever training or ``set_env`` may have changed the statistics."""
+    return model.num_timesteps, model.start_time, model.env
+
+
 def _name_custom_wrappers(preprocessing: Preprocessing) -> None:
     for record in preprocessing["wrappers"]:
         if record["wrapper"] == "custom":
@@ -87,7 +92,7 @@ class Agent:
         _name_custom_wrappers(preprocessing)
         if not any(record["wrapper"] == "VecNormalize" for record in preprocessing["wrappers"]):
             warn_if_statistics_are_missing(model)
-        self._preprocess, self._timesteps = Preprocessor(preprocessing), model.num_timesteps
+        self._preprocess, self._progress = Preprocessor(preprocessing), _progress_of(model)
         # With no record, the space is the policy's, whose images may have been transposed and frames stacked.
         unknown = recorded is None and self._codec.identity
         self._reader = Reader(
@@ -123,7 +128,7 @@ class Agent:
         :param action_masks: For a maskable model, what the env's ``action_masks()`` returns
         :param deterministic: Whether to take the most likely action
         """
-        if self.model.num_timesteps != self._timesteps:
+        if _progress_of(self.model) != self._progress:
             self._follow_training()
         try:
             encoded = self._codec.encode(self._reader.read(observation))
@@ -151,7 +156,7 @@ class Agent:
     def _follow_training(self) -> None:
         if self.model.env is not None:
             self._preprocess = Preprocessor(preprocessing_of(self.model))
-        self._timesteps = self.model.num_timesteps
+        self._progress = _progress_of(self.model)
 
     def _read_masks(self, action_masks: object) -> np.ndarray:
         if self._masks is None:

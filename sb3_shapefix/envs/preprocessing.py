@@ -15,6 +15,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize, VecTransposeImage
 
+from sb3_shapefix.errors import InputError
+from sb3_shapefix.overrides import uses_default_methods
 from sb3_shapefix.type_aliases import Observation
 
 T = TypeVar("T")
@@ -33,7 +35,11 @@ class Moments(TypedDict):
     count: float
 
 
-class NormalizeRecord(TypedDict):
+class _Subclass(TypedDict, total=False):
+    subclass: str  # the name of a user's class that has a formula of its own for observations
+
+
+class NormalizeRecord(_Subclass):
     wrapper: Literal["VecNormalize"]
     training: bool
     norm_reward: bool
@@ -107,8 +113,12 @@ def observation_statistics(layer: VecNormalize | None) -> PerKey[RunningMeanStd]
     return {None: statistics}
 
 
+def uses_default_formula(layer: VecNormalize) -> bool:
+    return uses_default_methods(layer, VecNormalize, "normalize_obs", "_normalize_obs")
+
+
 def record_normalizer(layer: VecNormalize) -> NormalizeRecord:
-    return NormalizeRecord(
+    record = NormalizeRecord(
         wrapper="VecNormalize",
         training=bool(layer.training),
         norm_reward=bool(layer.norm_reward),
@@ -119,6 +129,9 @@ def record_normalizer(layer: VecNormalize) -> NormalizeRecord:
         observations={key: _moments(statistics) for key, statistics in observation_statistics(layer).items()},
         returns=_moments(layer.ret_rms),
     )
+    if layer.norm_obs and not uses_default_formula(layer):
+        record["subclass"] = type(layer).__name__
+    return record
 
 
 def record_wrapper(layer: VecEnvWrapper) -> WrapperRecord | None:
@@ -202,6 +215,11 @@ class Transpose(NamedTuple):
 
 def _steps(record: WrapperRecord) -> Iterator[Normalize | Stack | Transpose]:
     if record["wrapper"] == "VecNormalize":
+        if "subclass" in record:
+            raise InputError(
+                f"The model was trained under {record['subclass']}, which has its own way to normalise, so it cannot "
+                "take an observation straight from an env. Call model.predict() on that wrapper's output."
+            )
         vectors = [key for key, moments in record["observations"].items() if moments["mean"].ndim == 1]
         others = [[key] for key in record["observations"] if key not in vectors]
         yield from (Normalize.of(record, keys) for keys in (vectors, *others) if keys)

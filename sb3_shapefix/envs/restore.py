@@ -130,9 +130,8 @@ class _Restorer:
 
     def _add_normalizer(self, record: NormalizeRecord, venv: VecEnv) -> VecNormalize:
         self._require_shapes(record, venv)
+        self._warn_if_unlike_training(record, venv)
         keys: list = [*record["observations"]]
-        if keys:
-            self._warn_if_normalized(venv)
         space = venv.observation_space
         venv.observation_space = deepcopy(space)  # VecNormalize edits the image parts of a Dict in place
         try:
@@ -148,15 +147,18 @@ class _Restorer:
         self._give_statistics(record, layer)
         return layer
 
-    def _warn_if_normalized(self, venv: VecEnv) -> None:
+    def _warn_if_unlike_training(self, record: NormalizeRecord, venv: VecEnv) -> None:
+        if "subclass" in record:
+            self._warn(f"in place of {record['subclass']}, which has its own formula. Pass an env with that wrapper.")
         with contextlib.suppress(NotImplementedError):  # not every VecEnv is made of Gymnasium envs
-            if any(venv.env_is_wrapped(NormalizeObservation) or ()):
-                warnings.warn(
-                    f"{self._call} adds the model's VecNormalize to an env that has a NormalizeObservation, so "
-                    "observations are normalised twice. Remove that wrapper, unless the model was trained with both.",
-                    ShapefixWarning,
-                    stacklevel=1,
+            if record["observations"] and any(venv.env_is_wrapped(NormalizeObservation) or ()):
+                self._warn(
+                    "above the env's NormalizeObservation, so observations are normalised twice. Remove that wrapper, "
+                    "unless the model was trained with both."
                 )
+
+    def _warn(self, circumstance: str) -> None:
+        warnings.warn(f"{self._call} adds a VecNormalize {circumstance}", ShapefixWarning, stacklevel=1)
 
     def _give_statistics(self, record: NormalizeRecord, layer: VecNormalize) -> None:
         """The policy depends on the settings for observations. Those for rewards stay if the caller chose them."""

@@ -7,7 +7,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_shapefix.envs.preprocessing import PerKey, observation_statistics, per_key
+from sb3_shapefix.envs.preprocessing import PerKey, observation_statistics, per_key, uses_default_formula
 from sb3_shapefix.overrides import uses_default_methods
 from sb3_shapefix.replay.n_step import NStepSettings, n_step_returns, windows
 from sb3_shapefix.replay.tables import gather
@@ -82,7 +82,7 @@ def _gather_observations(tables: Observation, slots: np.ndarray) -> Observation:
 
 def normalize(normalizer: VecNormalize, *batches: Observation) -> list[Observation]:
     """``normalize_obs`` for each of ``batches``, without its copies: what is not normalised is passed on."""
-    if not uses_default_methods(normalizer, VecNormalize, "normalize_obs", "_normalize_obs"):
+    if not uses_default_formula(normalizer):
         return [normalizer.normalize_obs(batch) for batch in batches]
     results: list[dict] = [per_key(batch).copy() for batch in batches]
     for key, (mean, std) in means_and_stds(normalizer).items():

@@ -93,3 +93,9 @@ def test_workers_cannot_normalise_padded_observations():
     model = ars(VecNormalize(sf.make_vec_env(partial(Toy, spaces.Text(3))))).learn(1)
     with pytest.raises(sf.UnsupportedSpaceError, match="would normalise the padding"):
         model.learn(1, async_eval=object())
+
+
+def test_the_size_of_the_steps_can_be_changed():
+    (model := ars(Toy())).save(file := io.BytesIO())
+    model.delta_std = 0.5
+    assert model.delta_std_schedule(1) == sf.ARS.load(file, delta_std=0.5).delta_std_schedule(1) == 0.5

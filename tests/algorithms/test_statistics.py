@@ -90,6 +90,19 @@ def test_a_normalizer_that_is_added_above_gymnasiums_is_named():
         sf.evaluate_policy(trained(VecNormalize(venv()))[0], gym.wrappers.NormalizeObservation(Toy(FLAT, box(2))), 1)
 
 
+def test_a_subclass_that_normalises_otherwise_is_not_imitated():
+    class Squashing(VecNormalize):
+        def _normalize_obs(self, observation, statistics):
+            return np.tanh(observation - statistics.mean)
+
+    _, file = trained(original := Squashing(venv()))
+    with pytest.raises(sf.InputError, match="Squashing"):
+        sf.Agent.load(file)
+    with pytest.warns(sf.ShapefixWarning, match="Squashing"):
+        sf.PPO.load(file, venv())
+    same_statistics(sf.PPO.load(file, Squashing(venv())).env, original)
+
+
 def test_a_normalizer_that_was_only_reset_is_still_fresh():
     _, file = trained(original := VecNormalize(venv()))
     fresh = VecNormalize(venv())

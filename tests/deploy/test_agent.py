@@ -172,3 +172,14 @@ def test_wrappers_that_cannot_be_repeated_are_named():
     extracting = vec_env.VecExtractDictObs(sf.make_vec_env(lambda: Toy(spaces.Dict(a=box(2)))), "a")
     with pytest.raises(sf.InputError, match="VecExtractDictObs"):
         sf.Agent(small("PPO", extracting))
+
+
+def test_an_agent_follows_a_run_of_the_same_length_and_a_new_env():
+    def make():
+        return vec_env.VecNormalize(sf.make_vec_env(partial(Toy, box(3, low=5, high=50), box(2))))
+
+    model, observation = small("PPO", make()).learn(8), np.full(3, 9, np.float32)
+    agent = sf.Agent(model)
+    for change in lambda: model.learn(8), lambda: model.set_env(small("PPO", make()).learn(16).get_env()):
+        change()
+        np.testing.assert_array_equal(agent.act(observation), sf.Agent(model).act(observation))
