@@ -23,6 +23,7 @@ from sb3_shapefix.errors import InputError
 from sb3_shapefix.networks.policies import restore_policy_class, subclass_for_spaces
 from sb3_shapefix.signatures import like, show_signatures
 from sb3_shapefix.spaces.actions import ActionKind, MixedBox
+from sb3_shapefix.spaces.bounds import require_within_bounds
 from sb3_shapefix.spaces.reader import Reader
 from sb3_shapefix.spaces.statistics import exclude_padding
 from sb3_shapefix.spaces.values import InvalidValue
@@ -185,9 +186,11 @@ class BaseMixin(SettingsMixin, CheckpointMixin):
         """
         Turn an action of the env into the member of ``action_space`` with which ``policy`` would choose it.
 
-        :param action: One action or a batch
+        :param action: One member of ``native_action_space`` or a batch
         """
+        native = self.native_action_space
         try:
+            require_within_bounds(native, Reader(native, "Pass", root="action").read_one_or_batch(action)[0])
             return self._action_codec.encode(action)[0]
         except InvalidValue as invalid:
             raise InputError(f"encode_action() got {invalid}") from None

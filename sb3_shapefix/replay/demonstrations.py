@@ -22,9 +22,9 @@ from sb3_shapefix.replay.episodes import end_episodes
 from sb3_shapefix.replay.regroup import arrange
 from sb3_shapefix.replay.storing import add, copied, with_terminal_observations
 from sb3_shapefix.spaces.actions import ActionCodec
+from sb3_shapefix.spaces.bounds import require_within_bounds
 from sb3_shapefix.spaces.observations import max_lengths
 from sb3_shapefix.spaces.reader import Reader
-from sb3_shapefix.spaces.tree import leaves, path_name
 from sb3_shapefix.spaces.values import InvalidValue
 from sb3_shapefix.type_aliases import Info, Observation
 
@@ -168,16 +168,10 @@ class Player:
 
     def _encode(self, action: object) -> np.ndarray:
         try:
-            values = self._action_reader.read(action)
+            require_within_bounds(self._codec.native, self._action_reader.read(action))
             encoded, _ = self._codec.encode(action)
         except InvalidValue as invalid:
             raise InputError(f"The next action is not in the action space: got {invalid}") from None
-        for (path, part), value in zip(leaves(self._codec.native), values, strict=True):
-            if isinstance(part, spaces.Box) and ((value < part.low) | (value > part.high)).any():
-                raise InputError(
-                    f"The next {path_name('action', path)} is {value}, which is outside {part}. If the env clips its "
-                    "actions, clip the recorded ones too."
-                )
         return encoded.reshape(self._codec.space.shape or ())
 
 

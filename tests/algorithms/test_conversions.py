@@ -66,6 +66,7 @@ def test_the_policy_between_the_conversions_is_predict(name, space):
     [
         ("encode_observation", [1, 2], r"observation with shape \(2,\)"),
         ("encode_action", {"pick": 0, "speed": [1]}, r"action\['pick'\] with 0.* allows 2 to 5"),
+        ("encode_action", [{"pick": 2, "speed": [99]}] * 2, r"99.* in action\['speed'\], which is outside"),
         ("decode_action", [0, 4], "allows 0 to 3"),
         ("decode_action", [np.nan, 0], "NaN"),
         ("decode_action", [0, 1, 2], r"shape \(3,\)"),

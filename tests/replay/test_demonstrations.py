@@ -172,7 +172,7 @@ def test_hindsight_relabels_demonstrations(n_envs):
     [
         ({"observations": np.zeros((2, 1))}, "2 observations, 2 actions.*from reset"),
         ({"observations": [[0], [1], [2, 2]]}, r"after 1 valid steps.*shape \(2,\)"),
-        ({"actions": [[0], [1.5]]}, r"action is \[1.5\], which is outside"),
+        ({"actions": [[0], [1.5]]}, r"1.5 in action, which is outside"),
         ({"actions": [[0, 0], [0, 0]]}, "not in the action space"),
         ({"actions": 3}, "cannot be split"),
         ({"rewards": [0, np.nan]}, "reward"),
