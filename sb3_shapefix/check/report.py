@@ -115,8 +115,10 @@ def check_env(
         )
         _show("What the network sees", _network_view(codec, actions))
         trial.run(episodes, render=not skip_render_check)
-        masks = [f"Only {ActionKind.CHOICES.value} use action_masks. The others may take forbidden actions."]
-        _show("Algorithms that fit", [algorithms_for(actions), *masks * trial.masked])
+        fitting = [algorithms_for(actions)]
+        if trial.masked:
+            fitting.append(f"Only {ActionKind.CHOICES.value} use action_masks. The others may take forbidden actions.")
+        _show("Algorithms that fit", fitting)
         faults = list(trial.faults.values())
         _show("Trial", [f"{trial.steps} steps, in which {trial.ends} episodes ended"])
         if warn:

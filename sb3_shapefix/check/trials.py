@@ -48,7 +48,9 @@ class Trial:
         starts = np.cumsum(self._masks.counts) - self._masks.counts
         for column in np.flatnonzero(~np.logical_or.reduceat(masks, starts, axis=1).all(axis=0)):
             path, index = entries[column]
-            name = f"entry {index} of " * (len(self._masks.choices[path]) > 1) + path_name("action_space", path)
+            name = path_name("action_space", path)
+            if len(self._masks.choices[path]) > 1:
+                name = f"entry {index} of {name}"
             self.faults.setdefault(
                 path,
                 f"action_masks() allowed no choice for {name} in an episode that had not ended, so a forbidden one "

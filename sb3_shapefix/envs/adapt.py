@@ -20,7 +20,7 @@ from sb3_shapefix.envs.vector import is_vector_env
 from sb3_shapefix.errors import SpaceMismatchError, UnsupportedSpaceError
 from sb3_shapefix.spaces.observations import ObservationCodec
 from sb3_shapefix.spaces.spec_builder import MaxLength
-from sb3_shapefix.spaces.tree import leaves
+from sb3_shapefix.spaces.tree import walk_leaves
 
 #: The name under which a VecEnv's member offers its mask as a method, even if the env has it as an array
 MASK_METHOD = "flat_action_masks"
@@ -98,13 +98,10 @@ class CheckedVecEnv(VecEnv):
 
 
 def require_alike(envs: Sequence[tuple[spaces.Space, spaces.Space]]) -> None:
-    """A VecEnv goes by its first env's observation and action space. Bounds may differ, but not shapes or offsets."""
+    """A VecEnv goes by its first env's observation and action space. Bounds may differ, but not shapes or starts."""
 
     def outline(space: spaces.Space) -> list[tuple]:
-        return [
-            (path, part.shape, np.ravel(getattr(part, "start", 0)).any() and str(part.start))
-            for path, part in leaves(space)
-        ]
+        return [(path, part.shape, np.ravel(getattr(part, "start", 0)).tolist()) for path, part in walk_leaves(space)]
 
     for index, pair in enumerate(envs[1:], 1):
         for name, first, other in zip(("observation_space", "action_space"), envs[0], pair, strict=True):

@@ -74,7 +74,7 @@ class CheckedEnv(GymnasiumApi):
 
     def step(self, action: object, read: bool = True) -> StepResult:
         """:param read: If False, the caller sees to the observation, with :meth:`read_step_observation`"""
-        # Written out flat, as each call of a helper would be a tenth of the whole cost.
+        # This is the hot path, so it calls few helpers, and uses `__dict__` to get past the forwarding of attributes.
         own = self.__dict__
         number = own["_steps"] = own["_steps"] + 1
         for wrapper, inner, translator in (translators := own["_translators"]):

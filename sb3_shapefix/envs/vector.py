@@ -32,8 +32,8 @@ def is_vector_env(env: object) -> TypeGuard[VectorEnv]:
 
 
 def _autoreset_mode(env: VectorEnv) -> str:
-    """The value of its ``AutoresetMode``."""
-    if gym.__version__.startswith("0.") or not hasattr(env.unwrapped, "single_observation_space"):  # or SuperSuit's
+    """The value of its ``AutoresetMode``. Gymnasium 0.29 and SuperSuit, which has no single spaces, declare none."""
+    if gym.__version__.startswith("0.") or not hasattr(env.unwrapped, "single_observation_space"):
         return "SameStep"
     if isinstance(base := env.unwrapped, SyncVectorEnv | AsyncVectorEnv) and hasattr(base, "autoreset_mode"):
         return base.autoreset_mode.value  # some versions share one `metadata` between all vector envs of a class
@@ -260,7 +260,8 @@ class GymnasiumVecEnv(RunsBesideEnvs):
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         found = self.run_beside_envs(_is_wrapped, wrapper_class, indices=indices)
-        return [wrapped or wrapper_class is Monitor for wrapped in found]  # so that the statistics are used
+        # `evaluate_policy` uses the episode statistics only if it finds a Monitor.
+        return [wrapped or wrapper_class is Monitor for wrapped in found]
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         frames = self.vector_env.render()

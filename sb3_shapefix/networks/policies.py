@@ -18,6 +18,7 @@ from sb3_shapefix.networks.maskable_policies import MaskableMixedPolicy
 from sb3_shapefix.networks.masking import make_maskable
 from sb3_shapefix.networks.mixed import MixedDistribution
 from sb3_shapefix.spaces.actions import MixedBox
+from sb3_shapefix.spaces.tree import walk_leaves
 
 
 def _with_mixed_masks(policy_class: type) -> type:
@@ -83,7 +84,7 @@ def _obs_to_tensor_with_empty_parts(model: BaseModel, observation: dict) -> tupl
     assert isinstance(tensors, dict) and isinstance(model.observation_space, spaces.Dict)
     batch_size = len(next(iter(tensors.values())))
     for key in observation.keys() - filled.keys():
-        tensors[key] = th.zeros((batch_size, *model.observation_space[key].shape), device=model.device)
+        tensors[key] = th.zeros(batch_size, *model.observation_space[key].shape or (), device=model.device)
     return tensors, is_batch
 
 
@@ -92,7 +93,7 @@ def restore_policy_class(policy: BasePolicy, policy_class: type[BasePolicy], pol
     # With mixed actions the subclass stays, so that `policy.load` can build the same head again.
     if not isinstance(policy.action_space, MixedBox):
         policy.__class__ = policy_class
-    if isinstance(space := policy.observation_space, spaces.Dict) and any(0 in part.shape for part in space.values()):
+    if any(0 in part.shape for _, part in walk_leaves(policy.observation_space)):
         for module in policy.modules():
             if isinstance(module, BaseModel):
                 module.obs_to_tensor = partial(_obs_to_tensor_with_empty_parts, module)  # type: ignore[method-assign]

@@ -103,9 +103,8 @@ class ActionSpec(NamedTuple):
         continuous = np.zeros((count, len(self.scaling.low) if self.scaling else 0))
         indices = np.zeros((count, len(self.starts)), np.int64)
         for part, value in zip(self.parts, values, strict=True):
-            (continuous if part.is_box else indices)[:, part.columns] = value.reshape(
-                (count, -1)[: 1 + bool(part.shape)]
-            )
+            table = continuous if part.is_box else indices
+            table[:, part.columns] = value.reshape(count, -1) if part.shape else value.reshape(count)
         indices -= self.starts
         if self.scaling:
             return np.hstack([self.scaling.encode(continuous), indices])

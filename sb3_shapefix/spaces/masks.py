@@ -104,7 +104,7 @@ class MaskReader:
         if one_per_env and isinstance(mask[0], Mapping | tuple):
             return np.concatenate([self._read_any(row, 1) for row in mask])
         nested = isinstance(mask, tuple | list) and len(mask) > 0 and not np.isscalar(mask[0])
-        one_per_part = nested and (isinstance(mask, tuple) or count == 1 != len(mask))
+        one_per_part = nested and (isinstance(mask, tuple) or (count == 1 and len(mask) > 1))
         if isinstance(mask, Mapping) or (one_per_part and isinstance(self._space, spaces.Tuple)):
             return np.concatenate(list(self._read_parts(mask, (), count)), axis=1)
         flags = _flags(mask, "action_space", self.counts, count)

@@ -49,9 +49,10 @@ class SpecBuilder:
             )
 
     def _bound(self, path: Path, key: str, default: int | None) -> int:
-        """:param key: That of the part's mask or tokens, which names it too"""
+        """:param key: The encoded key of the part's mask or tokens, under which a model remembers the bound"""
         self._paths.append(key_of(path))
-        for name in (key, key_of(path), path, "/".join(map(str, path)), path[0] if len(path) == 1 else path):
+        spellings = key, key_of(path), path, "/".join(map(str, path)), path[0] if len(path) == 1 else path
+        for name in spellings:
             if name in self._by_path:
                 return int(self._by_path.pop(name))
         if default is None:

@@ -218,3 +218,8 @@ def test_the_info_of_a_reset_may_be_anything(space, info):
             return super().reset(**kwargs)[0], info
 
     np.testing.assert_equal(*(sf.AdaptEnv(make(space)).reset(seed=0) for make in (Careless, Toy)))
+
+
+def test_an_unsupported_action_space_is_named_with_several_envs_too():
+    with pytest.raises(sf.UnsupportedSpaceError, match="action_space is a Space"):
+        small("PPO", sf.make_vec_env(lambda: Toy(box(1), spaces.Space()), 2))
