@@ -45,19 +45,24 @@ class DeterministicActor(Network):
 class GaussianActor(Network, ABC):
     """What the two stochastic actors share: a trunk, and a mean that is squashed by tanh once noise is added."""
 
+    #: The arguments that ``action_dist.proba_distribution`` would have got for the last random action
+    last_distribution: tuple[np.ndarray, ...] = ()
+
     def __init__(self, translator: Translator, module: sac.Actor) -> None:
         self._library: Any = next((library for library in (tqc, crossq) if isinstance(module, library.Actor)), sac)
         methods = "_predict", "get_action_dist_params", "action_log_prob"
         super().__init__(translator, module, self._library.Actor, *methods)
+        self.action_dist: Any = module.action_dist
         self._trunk, self._mean = translator.mlp(module.latent_pi), translator.mlp(module.mu)
 
     def act(self, observation: Observation, deterministic: bool) -> np.ndarray:
         latent = self._trunk.forward(self.features(observation))[-1]
         mean = self._mean.forward(latent)[-1]
-        return np.tanh(finite(mean if deterministic else mean + self._exploration_noise(latent)))
+        return np.tanh(finite(mean if deterministic else mean + self._exploration_noise(mean, latent)))
 
     @abstractmethod
-    def _exploration_noise(self, latent: np.ndarray) -> np.ndarray: ...
+    def _exploration_noise(self, mean: np.ndarray, latent: np.ndarray) -> np.ndarray:
+        """Draw it, and set ``last_distribution``."""
 
     @abstractmethod
     def sample(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, Backward]:
@@ -94,9 +99,10 @@ class DiagonalGaussianActor(GaussianActor):
     def _clamp(self, log_std: np.ndarray) -> np.ndarray:
         return np.minimum(np.maximum(log_std, self._library.LOG_STD_MIN), self._library.LOG_STD_MAX)
 
-    def _exploration_noise(self, latent: np.ndarray) -> np.ndarray:
-        std = np.exp(self._clamp(self._log_std.forward(latent)[-1]))
-        return std * draw(th.Tensor.normal_, std.shape)
+    def _exploration_noise(self, mean: np.ndarray, latent: np.ndarray) -> np.ndarray:
+        log_std = self._clamp(self._log_std.forward(latent)[-1])
+        self.last_distribution = mean, log_std
+        return np.exp(log_std) * draw(th.Tensor.normal_, mean.shape)
 
     def sample(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, Backward]:
         trunk, n = self._trunk.forward(features), len(features) // 2
@@ -129,12 +135,14 @@ class StateDependentActor(GaussianActor):
         translator.require(distribution.full_std and distribution.learn_features, "gSDE with full_std=False")
         translator.require(not distribution.use_expln, "gSDE with use_expln=True")
         self._log_std, self._distribution = translator.weight(module, "log_std"), vars(distribution)
+        self._reset_noise = module.reset_noise
 
-    def _exploration_noise(self, latent: np.ndarray) -> np.ndarray:
+    def _exploration_noise(self, mean: np.ndarray, latent: np.ndarray) -> np.ndarray:
+        self.last_distribution = mean, self._log_std.data.copy(), latent
         return state_dependent_noise(latent, self._distribution)
 
     def sample(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, Backward]:
-        self.module.reset_noise()  # type: ignore[operator]
+        self._reset_noise()
         trunk, n = self._trunk.forward(features), len(features) // 2
         latent, matrix = trunk[-1], self._distribution["exploration_mat"].detach().numpy()
         mean, variances = self._mean.forward(latent), np.exp(2 * self._log_std.data)

@@ -1,7 +1,7 @@
 """Notice, in a few microseconds, that something a kernel was built from has changed."""
 
 from collections.abc import Callable, Sized
-from operator import attrgetter, getitem
+from operator import attrgetter, getitem, is_
 from typing import Any
 
 import torch as th
@@ -15,10 +15,12 @@ class Fingerprint:
 
     def __init__(self) -> None:
         # Each group is the arguments of a builtin and then its results, so that `holds` runs no Python loop.
+        self._empty: tuple[list, ...] = [], []
         self._sizes: tuple[list, ...] = [], []
-        self._items: tuple[list, ...] = [], [], []
+        self._equal_items: tuple[list, ...] = [], [], []
+        self._same_items: tuple[list, ...] = [], [], []
         self._methods: tuple[list, ...] = [], [], []
-        self._addresses: tuple[list, ...] = [], [], []
+        self._addresses: tuple[list, ...] = [], []
         self._flags: tuple[list, ...] = [], []
         self._seen: set[tuple[int, ...]] = set()
 
@@ -29,17 +31,21 @@ class Fingerprint:
                 column.append(value)
 
     def watch_size(self, container: Sized) -> None:
-        self._add(self._sizes, container, len(container))
+        self._add(self._sizes if len(container) else self._empty, container, len(container))
 
     def watch_item(self, container: Any, key: object) -> None:
-        self._add(self._items, container, key, container[key])
+        item = container[key]
+        # An equal copy of one of these would go on to change, unwatched.
+        mutable = isinstance(item, dict | list | th.Tensor)
+        self._add(self._same_items if mutable else self._equal_items, container, key, item)
 
     def watch_method(self, cls: type, name: str) -> None:
         self._add(self._methods, cls, name, getattr(cls, name))
 
     def watch_memory(self, table: dict, name: str) -> None:
-        """Watch where the tensor ``table[name]`` keeps its values."""
-        self._add(self._addresses, table, name, table[name].data_ptr())
+        """Watch the tensor ``table[name]``, and where it keeps its values."""
+        self.watch_item(table, name)
+        self._add(self._addresses, table[name], table[name].data_ptr())
 
     def watch_training_flags(self, parameter: th.Tensor) -> None:
         self._add(self._flags, parameter, _training_flags(parameter))
@@ -50,16 +56,19 @@ class Fingerprint:
     def holds(self) -> bool:
         """Whether all that is watched is as it was."""
         containers, sizes = self._sizes
-        owners, keys, items = self._items
+        owners, keys, items = self._equal_items
+        tables, slots, objects = self._same_items
         classes, names, methods = self._methods
-        tables, slots, addresses = self._addresses
+        tensors, addresses = self._addresses
         parameters, flags = self._flags
         try:
             return (
-                [*map(len, containers)] == sizes
+                not any(self._empty[0])
+                and [*map(len, containers)] == sizes
                 and [*map(getitem, owners, keys)] == items
+                and all(map(is_, map(getitem, tables, slots), objects))
                 and [*map(getattr, classes, names)] == methods
-                and [*map(_address, map(getitem, tables, slots))] == addresses
+                and [*map(_address, tensors)] == addresses
                 and (not flags or [*map(_training_flags, parameters)] == flags)
             )
         except Exception:  # Something is gone, or its replacement cannot even be compared with it.

@@ -18,13 +18,21 @@ from sb3_shapefix.overrides import HOOK_TABLES, global_hook_tables, uses_default
 
 KernelType = TypeVar("KernelType")
 
-# Attributes that no computation of a supported layer depends on
+# Attributes that a supported module no longer reads once it is built
 _NOT_SETTINGS = {
     "training",
     "in_features",
     "out_features",
     "inplace",
     "net_arch",
+    "net_args",
+    "actor_kwargs",
+    "critic_kwargs",
+    "activation_fn",
+    "features_extractor_class",
+    "features_extractor_kwargs",
+    "ortho_init",
+    "log_std_init",
     "optimizer_class",
     "optimizer_kwargs",
 }
@@ -182,6 +190,11 @@ class KernelCache(Generic[KernelType]):
                 kernel, self.reason = None, str(unsupported)
             self._entry = entry = policy, translator.fingerprint, kernel
         return entry[2]
+
+    @property
+    def last(self) -> KernelType | None:
+        """What :meth:`get` last returned. It may be out of date, so compute nothing with it."""
+        return self._entry[2] if self._entry else None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copied or pickled model gets an empty cache: the views would point at the old weights."""

@@ -42,10 +42,12 @@ def _head(translator: Translator, policy: ActorCriticPolicy) -> heads.Head:
 
     def require(*methods: str) -> None:
         methods += (*_DISTRIBUTION_METHODS, *["apply_masking"] * masked)
-        translator.require_default(distribution, type(distribution), *methods)
+        translator.require_default(distribution, distribution.__class__, *methods)
         translator.require(runs_library_code(distribution, *methods), "a custom method on action_dist")
 
     match distribution:
+        case distributions.SquashedDiagGaussianDistribution():
+            pass  # It would match its base class below.
         case distributions.CategoricalDistribution() | maskable.MaskableCategoricalDistribution():
             require()
             return categorical

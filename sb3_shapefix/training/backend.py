@@ -7,7 +7,8 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_shapefix.kernel.translate import KernelCache, Translator
-from sb3_shapefix.training.packing import is_dense, pack
+from sb3_shapefix.overrides import is_library_function
+from sb3_shapefix.training.packing import movable, pack
 
 Learner = TypeVar("Learner")
 
@@ -39,8 +40,16 @@ class KernelMixin(BaseAlgorithm, Generic[Learner]):
     def _build_learner(self, translator: Translator) -> Learner:
         """:raises Unsupported: If updates have to run on torch"""
 
+    def _translate_train(self, translator: Translator) -> Learner:
+        classes = type(self).__mro__
+        later = [base for base in classes[classes.index(KernelMixin) + 1 :] if "train" in vars(base)]
+        for base in later:
+            translator.fingerprint.watch_method(base, "train")
+        translator.require(is_library_function(vars(later[0])["train"]), "a custom train in a later base class")
+        return self._build_learner(translator)
+
     def _kernel_learner(self) -> Learner | None:
-        return self._learner_cache.get(self.policy, self._build_learner)
+        return self._learner_cache.get(self.policy, self._translate_train)
 
     @property
     def backend(self) -> Backend:
@@ -51,8 +60,8 @@ class KernelMixin(BaseAlgorithm, Generic[Learner]):
         super()._setup_model()  # type: ignore[safe-super]
         self._actor_cache, self._learner_cache = KernelCache(), KernelCache()
         # Now is the one time at which nobody else holds a view of the weights.
-        if self._kernel_learner() is not None:
-            self._packed = pack([parameter for parameter in self.policy.parameters() if is_dense(parameter)])
+        if self._kernel_learner() is not None and (parameters := movable(self.policy.parameters())):
+            self._packed = pack(parameters)
         self._learner_cache = KernelCache()
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:

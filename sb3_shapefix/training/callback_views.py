@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
-import torch as th
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.distributions import Distribution
+
+# These methods replace the distribution, so it need not be brought up to date for them.
+_SETTERS = ("proba_distribution", "actions_from_params", "log_prob_from_params")
 
 
 def is_users(callback: BaseCallback) -> bool:
@@ -19,14 +21,16 @@ class DeferredDistribution:
         self._distribution, own_class = distribution, distribution.__class__
 
         def look_up(distribution: Distribution, name: str) -> object:
+            if name == "__class__":
+                return own_class
             distribution.__class__ = own_class
-            with th.no_grad():
+            if name not in _SETTERS:
                 self._refresh()
             return getattr(distribution, name)
 
         self._deferring_class = type(own_class.__name__, (own_class,), {"__getattribute__": look_up})
 
     def defer(self, refresh: Callable[[], object]) -> None:
-        """:param refresh: Runs the policy's own code for the last step, and draws no random number"""
+        """:param refresh: Sets it from the last step's arrays, and runs no layer, as those may have changed since"""
         self._refresh = refresh
         self._distribution.__class__ = self._deferring_class

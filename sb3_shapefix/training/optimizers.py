@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from operator import attrgetter, is_
 
 import numpy as np
 import torch as th
@@ -18,6 +19,7 @@ from sb3_shapefix.training.update_rules import Tensors, UpdateRule, rule_of
 
 # NumPy's BLAS would start threads of its own for a longer vector.
 _SHORT_VECTOR = 10_000
+_grad_of = attrgetter("grad")
 
 
 def _clip_factor(norm: float, max_norm: float | None) -> float:
@@ -32,7 +34,7 @@ def _hook_tables(optimizer: Optimizer) -> list[dict]:
     return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
-def _parameters_of(optimizer: Optimizer) -> Tensors:
+def parameters_of(optimizer: Optimizer) -> Tensors:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -45,7 +47,7 @@ class TorchOptimizer:
 
     def __init__(self, optimizer: Optimizer, parameters: Iterable[th.Tensor] | None = None) -> None:
         self.optimizer, self._own_step = optimizer, optimizer.step
-        self._parameters = _parameters_of(optimizer) if parameters is None else list(parameters)
+        self._parameters = parameters_of(optimizer) if parameters is None else list(parameters)
         self._is_default = uses_default_methods(optimizer, type(optimizer), "step") and not any(_hook_tables(optimizer))
 
     def step(self, max_grad_norm: float | None = None) -> None:
@@ -98,12 +100,14 @@ class KernelOptimizer(TorchOptimizer):
     def __init__(self, translator: Translator, optimizer: Optimizer, weights: Sequence[Weight]) -> None:
         _require_plain_training(translator, optimizer, weights)
         by_parameter = {weight.parameter: weight for weight in weights}
-        super().__init__(optimizer, [parameter for parameter in _parameters_of(optimizer) if parameter in by_parameter])
+        super().__init__(optimizer, [parameter for parameter in parameters_of(optimizer) if parameter in by_parameter])
         self._grad = np.zeros(sum(weight.data.size for weight in weights), np.float32)
         for parameter, grad in zip(self._parameters, split_like(self._grad, self._parameters), strict=True):
             by_parameter[parameter].grad = grad
         self._grad_tensor = th.from_numpy(self._grad)
-        self._grads = [th.from_numpy(by_parameter[parameter].grad) for parameter in self._parameters]
+        # The loss does not reach the optimizer's other parameters, so autograd would leave them no gradient.
+        self._grads: dict[th.Tensor, th.Tensor | None] = dict.fromkeys(parameters_of(optimizer))
+        self._grads.update({weight.parameter: th.from_numpy(weight.grad) for weight in weights})
         self._vector = joined(self._parameters) if len(optimizer.param_groups) == 1 else None
         self._state: _PackedState | None = None
         self._rule: UpdateRule | None = None
@@ -111,9 +115,8 @@ class KernelOptimizer(TorchOptimizer):
     def prepare(self) -> None:
         """Call this at the start of each ``train``, as the optimizer's settings and state may have been replaced."""
         parameters, optimizer = self._parameters, self.optimizer
-        if parameters[0].grad is not self._grads[0]:
-            optimizer.zero_grad()
-            for parameter, grad in zip(parameters, self._grads, strict=True):
+        if not all(map(is_, map(_grad_of, self._grads), self._grads.values())):
+            for parameter, grad in self._grads.items():
                 parameter.grad = grad
         self._rule = None if self._vector is None else rule_of(optimizer)
         if self._rule:
@@ -140,7 +143,7 @@ def _require_plain_training(translator: Translator, optimizer: Optimizer, weight
         translator.require_empty(hooks, f"a step hook on {type(optimizer).__name__}")
     for container in optimizer.param_groups, *(group["params"] for group in optimizer.param_groups):
         translator.fingerprint.watch_size(container)
-    remaining = set(_parameters_of(optimizer))
+    remaining = set(parameters_of(optimizer))
     for weight in weights:
         parameter = weight.parameter
         translator.fingerprint.watch_training_flags(parameter)

@@ -1,5 +1,6 @@
 """Lay tensors end to end in memory, so that one call can update them all."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -16,6 +17,13 @@ def split_like(vector: np.ndarray, tensors: Sequence[th.Tensor]) -> list[np.ndar
 def is_dense(tensor: th.Tensor) -> bool:
     """Whether ``tensor`` is one block of float32 in main memory."""
     return tensor.is_cpu and tensor.dtype == th.float32 and tensor.layout == th.strided and tensor.is_contiguous()
+
+
+def movable(tensors: Iterable[th.Tensor]) -> list[th.Tensor]:
+    """The dense ones among ``tensors`` that share their memory with no other, and with no other process."""
+    addresses = {tensor: tensor.untyped_storage().data_ptr() for tensor in tensors if is_dense(tensor)}
+    n_users = Counter(addresses.values())
+    return [tensor for tensor, address in addresses.items() if n_users[address] == 1 and not tensor.is_shared()]
 
 
 def pack(tensors: Sequence[th.Tensor]) -> np.ndarray:

@@ -16,6 +16,8 @@ from sb3_shapefix.training.packing import is_dense
 class SacLearner(OffPolicyLearner[SAC | TQC]):
     """Updates the entropy coefficient, the critics and the actor, in that order. The lowest critic counts."""
 
+    default_batch_size = 64
+
     def __init__(self, translator: Translator, model: SAC | TQC) -> None:
         super().__init__(translator, model)
         self.actor = self._network(gaussian_actor, "actor")

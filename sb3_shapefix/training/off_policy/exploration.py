@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Callable
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,7 +34,7 @@ from sb3_shapefix.type_aliases import Observation
 
 State = tuple[np.ndarray, ...] | None
 
-_PREDICT = ("predict", "_predict", "obs_to_tensor")
+_PREDICT = ("predict", "_predict", "obs_to_tensor", "set_training_mode")
 # For each class of policy: the network that acts, and its translation
 _ACTORS: dict[type, tuple[str, Callable[[Translator, Any], GaussianActor | DeterministicActor | QNetwork]]] = {
     SACPolicy: ("actor", gaussian_actor),
@@ -58,22 +57,18 @@ class KernelPolicy:
         name, translate = _ACTORS[base]
         self.network, self._bounds = translate(translator, getattr(policy, name)), None
         if isinstance(space := policy.action_space, spaces.Box):
+            translator.fingerprint.watch_item(vars(policy), "_squash_output")
+            translator.require(policy.squash_output, "a policy without squash_output")
             self._bounds = space.low[None], 0.5 * (space.high - space.low)[None], (-1, *space.shape)
+        self._distribution: DeferredDistribution | None = None
 
-    @cached_property
-    def _distribution(self) -> DeferredDistribution:
-        return DeferredDistribution(self.network.module.action_dist)  # type: ignore[arg-type]
-
-    def show_distribution(self, observation: Observation) -> None:
-        """Let a callback find the step's distribution in ``actor.action_dist``."""
-        if isinstance(self.network, GaussianActor):
-            actor: Any = self.network.module
-
-            def refresh() -> None:
-                mean, log_std, extras = actor.get_action_dist_params(actor.obs_to_tensor(observation)[0])
-                actor.action_dist.proba_distribution(mean, log_std, **extras)
-
-            self._distribution.defer(refresh)
+    def show_distribution(self) -> None:
+        """Let a callback find the distribution of the last action in ``actor.action_dist``."""
+        actor = self.network
+        if isinstance(actor, GaussianActor) and (arrays := actor.last_distribution):
+            actor.last_distribution = ()
+            self._distribution = self._distribution or DeferredDistribution(actor.action_dist)
+            self._distribution.defer(lambda: actor.action_dist.proba_distribution(*map(th.from_numpy, arrays)))
 
     def act(self, observation: Observation, deterministic: bool) -> np.ndarray:
         """A batch of actions, for one observation too."""
@@ -94,7 +89,9 @@ def _greedy_on_torch(policy: BasePolicy, observation: Observation) -> np.ndarray
                 policy.set_training_mode(False)
                 with th.no_grad():
                     values = network(policy.obs_to_tensor(observation)[0])
-                return finite((values.mean(1) if base is QRDQNPolicy else values).numpy(force=True)).argmax(1)
+                values = (values.mean(1) if base is QRDQNPolicy else values).numpy(force=True)
+                finite(values.max(1))  # A network may rule the other actions out with minus infinity.
+                return values.argmax(1)
     return None
 
 

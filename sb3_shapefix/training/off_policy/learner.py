@@ -2,16 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
+from sb3_shapefix.kernel.dense import Weight
 from sb3_shapefix.kernel.q_networks import Network
 from sb3_shapefix.kernel.translate import Translator
-from sb3_shapefix.training.optimizers import KernelOptimizer
+from sb3_shapefix.overrides import runs_library_code
+from sb3_shapefix.training.optimizers import KernelOptimizer, parameters_of
 from sb3_shapefix.training.packing import joined
 
 Model = TypeVar("Model", bound=OffPolicyAlgorithm)
@@ -42,10 +45,19 @@ def _floats(value: np.ndarray | th.Tensor) -> np.ndarray:
 class OffPolicyLearner(ABC, Generic[Model]):
     """An algorithm's gradient step in the kernel. It reads the model's settings afresh at each step."""
 
+    #: The default of upstream's ``train``
+    default_batch_size: ClassVar[int] = 100
+
     def __init__(self, translator: Translator, model: Model) -> None:
+        policy = model.policy
+        translator.require(isinstance(policy, BasePolicy), f"the {type(policy).__name__} at the policy")
+        translator.fingerprint.watch_size(vars(policy))
+        translator.fingerprint.watch_method(type(policy), "set_training_mode")
+        translator.require(runs_library_code(policy, "set_training_mode"), "a custom set_training_mode on the policy")
         self.optimizers: list[KernelOptimizer] = []
         self._translator, self._model_attributes = translator, vars(model)
         self._first_network: Network | None = None
+        self._optimized: set[th.Tensor] = set()
 
     def _attribute(self, name: str) -> Any:
         """An attribute of the model, such as its ``actor``. Replacing it makes a new learner."""
@@ -63,8 +75,11 @@ class OffPolicyLearner(ABC, Generic[Model]):
         )
         return network
 
-    def _optimizer(self, optimizer: th.optim.Optimizer, weights: list) -> KernelOptimizer:
+    def _optimizer(self, optimizer: th.optim.Optimizer, weights: list[Weight]) -> KernelOptimizer:
         self.optimizers.append(KernelOptimizer(self._translator, optimizer, weights))
+        parameters = parameters_of(optimizer)
+        self._translator.require(self._optimized.isdisjoint(parameters), "a parameter that two losses update")
+        self._optimized.update(parameters)
         return self.optimizers[-1]
 
     def transitions(self, samples: ReplayBufferSamples | DictReplayBufferSamples, gamma: float) -> Transitions:

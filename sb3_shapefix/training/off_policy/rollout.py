@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_shapefix.overrides import is_library_function
 from sb3_shapefix.training.callback_views import is_users
-from sb3_shapefix.training.off_policy.exploration import ExplorationMixin, KernelPolicy
+from sb3_shapefix.training.off_policy.exploration import ExplorationMixin
 
 
 class OffPolicyRolloutMixin(ExplorationMixin):
@@ -55,8 +55,7 @@ class OffPolicyRolloutMixin(ExplorationMixin):
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
             if is_users(callback):
-                if hasattr(self, "target_entropy"):
-                    self._show_distribution()
+                self._show_distribution()
                 callback.update_locals(locals())
             if not (continue_training := bool(callback.on_step())):
                 break
@@ -74,8 +73,8 @@ class OffPolicyRolloutMixin(ExplorationMixin):
         return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, continue_training)
 
     def _show_distribution(self) -> None:
-        if self._last_obs is not None and (actor := self._actor_cache.get(self.policy, KernelPolicy)):
-            actor.show_distribution(self._last_obs)
+        if actor := self._actor_cache.last:
+            actor.show_distribution()
 
     def _end_episode(self, action_noise: ActionNoise | None, index: int | None, log_interval: int | None) -> None:
         """:param index: That of the env, if there are several"""

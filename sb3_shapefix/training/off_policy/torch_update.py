@@ -34,8 +34,17 @@ def _sample(own_sample: Callable, *args: Any, **kwargs: Any) -> object:
     return samples._replace(observations=observations, next_observations=next_observations)
 
 
+def _step(own_step: Callable, optimizer: TorchOptimizer, *args: object, **kwargs: object) -> object:
+    """A closure computes the gradients anew, so a step with one cannot be checked beforehand."""
+    if args or kwargs:
+        return own_step(*args, **kwargs)
+    optimizer.step()
+    return None
+
+
 @contextmanager
-def _overriding(owner: object, name: str, method: Callable) -> Iterator[None]:
+def overriding(owner: object, name: str, method: Callable) -> Iterator[None]:
+    """Give ``owner`` another method within this block."""
     attributes = vars(owner)
     own = {name: attributes[name]} if name in attributes else {}  # such as the `step` of a learning rate scheduler
     attributes[name] = method
@@ -53,7 +62,7 @@ def around_upstream_train(model: OffPolicyAlgorithm) -> Iterator[None]:
         stack.enter_context(fast_layers(model.policy))
         for saved in {recursive_getattr(model, name) for name in model._get_torch_save_params()[0]}:
             if isinstance(saved, Optimizer):
-                stack.enter_context(_overriding(saved, "step", TorchOptimizer(saved).step))
+                stack.enter_context(overriding(saved, "step", partial(_step, saved.step, TorchOptimizer(saved))))
         if (buffer := model.replay_buffer) is not None:
-            stack.enter_context(_overriding(buffer, "sample", partial(_sample, buffer.sample)))
+            stack.enter_context(overriding(buffer, "sample", partial(_sample, buffer.sample)))
         yield

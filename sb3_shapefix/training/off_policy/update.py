@@ -12,7 +12,7 @@ from sb3_shapefix.replay.sampling import sample
 from sb3_shapefix.training.backend import KernelMixin
 from sb3_shapefix.training.divergence import diverged, is_non_finite
 from sb3_shapefix.training.off_policy.learner import OffPolicyLearner
-from sb3_shapefix.training.off_policy.torch_update import around_upstream_train
+from sb3_shapefix.training.off_policy.torch_update import around_upstream_train, overriding
 
 
 class OffPolicyUpdateMixin(KernelMixin[OffPolicyLearner], OffPolicyAlgorithm):
@@ -22,10 +22,6 @@ class OffPolicyUpdateMixin(KernelMixin[OffPolicyLearner], OffPolicyAlgorithm):
     def _build_learner(self, translator: Translator) -> OffPolicyLearner:
         if self._learner_class is None:
             raise Unsupported(f"{type(self).__name__}'s networks")
-        for base in type(self).__mro__[type(self).__mro__.index(OffPolicyUpdateMixin) + 1 :]:
-            if "train" in vars(base):
-                translator.fingerprint.watch_method(base, "train")
-        translator.require(is_library_function(super().train), "a custom train in a further base class")
         return self._learner_class(translator, self)
 
     def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
@@ -35,24 +31,29 @@ class OffPolicyUpdateMixin(KernelMixin[OffPolicyLearner], OffPolicyAlgorithm):
         :param gradient_steps: How often
         :param batch_size: The number of transitions in each sample; by default, upstream's for this method
         """
-        if batch_size is None:
-            batch_size = 64 if hasattr(self, "target_entropy") else 100
-        if learner := self._kernel_learner():
-            with np.errstate(all="ignore"):  # The gradients are checked instead.
-                self._train_in_kernel(learner, gradient_steps, batch_size)
-            return
+        if not (learner := self._kernel_learner()):
+            return self._train_on_torch(gradient_steps, batch_size)
+        optimizers = [optimizer.optimizer for optimizer in learner.optimizers]
+        self._update_learning_rate(optimizers if len(optimizers) > 1 else optimizers[0])
+        # A user's own method may have changed the networks too.
+        if not is_library_function(self._update_learning_rate) and not (learner := self._kernel_learner()):
+            with overriding(self, "_update_learning_rate", lambda optimizers: None):
+                return self._train_on_torch(gradient_steps, batch_size)
+        self._train_in_kernel(learner, gradient_steps, batch_size or learner.default_batch_size)
+
+    def _train_on_torch(self, gradient_steps: int, batch_size: int | None) -> None:
+        size = {} if batch_size is None else {"batch_size": batch_size}
         try:
             with around_upstream_train(self):
-                super().train(gradient_steps=gradient_steps, batch_size=batch_size)
+                super().train(gradient_steps=gradient_steps, **size)
         except (NonFinite, ValueError) as error:
             if not is_non_finite(error):
                 raise
             raise diverged(self, "train", error, {}, {}) from error
 
+    @np.errstate(all="ignore")  # The gradients are checked instead.
     def _train_in_kernel(self, learner: OffPolicyLearner, gradient_steps: int, batch_size: int) -> None:
         assert self.replay_buffer is not None
-        optimizers = [optimizer.optimizer for optimizer in learner.optimizers]
-        self._update_learning_rate(optimizers if len(optimizers) > 1 else optimizers[0])
         for optimizer in learner.optimizers:
             optimizer.prepare()
         history: dict[str, list[float]] = {}

@@ -92,7 +92,7 @@ class TorchActor:
 
 
 def _show_decision(policy: ActorCriticPolicy, decision: Decision, masks: np.ndarray | None) -> None:
-    """Set ``policy.action_dist`` to that of ``decision``. It runs no layer, as the policy may have changed since."""
+    """Set ``policy.action_dist`` to that of ``decision``."""
     distribution: Any = policy.action_dist
     arguments = [th.from_numpy(decision.unmasked)]
     if isinstance(distribution, DiagGaussianDistribution | StateDependentNoiseDistribution):

@@ -38,7 +38,6 @@ class OnPolicyMixin(RolloutMixin, PredictMixin):
         """Learn from the rollout buffer, and return what is logged under ``train/``."""
 
     def _build_learner(self, translator: Translator) -> Learner:
-        translator.require(is_library_function(super().train), "a custom train in a later base class")
         kernel = translate_actor_critic(translator)
         n_rows = min(vars(self).get("batch_size") or math.inf, self.n_steps * self.n_envs)
         widest = max(len(weight.data) for weight in translator.weights)

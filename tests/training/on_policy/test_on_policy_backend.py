@@ -134,6 +134,7 @@ class Rotation(nn.Module):
         return (x * self.factor * self.factor).imag
 
 
+@pytest.mark.skipif(th.__version__ < "2.5", reason="upstream's loss cannot mix dtypes under this torch")
 @pytest.mark.parametrize("name", ["PPO", "A2C", "MaskablePPO"])
 def test_float64_as_the_default(name):
     th.set_default_dtype(th.float64)

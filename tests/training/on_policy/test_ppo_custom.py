@@ -215,7 +215,7 @@ def test_a_compiled_policy(name, monkeypatch):
 
     def script(model):
         model.policy = th.compile(model.policy, backend="eager")
-        with th.compiler.set_stance("force_eager"):  # The wrapper is what matters here, and tracing takes seconds.
+        with th._dynamo.config.patch(disable=True):  # The wrapper is what matters here, and tracing takes seconds.
             learn(model).predict(np.zeros(3, np.float32))
         return model
 
