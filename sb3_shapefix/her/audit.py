@@ -7,6 +7,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_shapefix.errors import HindsightError
 from sb3_shapefix.her import reward_checks
+from sb3_shapefix.her.end_rewards import EndRewards
 from sb3_shapefix.her.goal_function import Pairs, join_pairs
 from sb3_shapefix.her.normalization import cover_goals
 from sb3_shapefix.her.relabel import Relabeller
@@ -48,6 +49,8 @@ class Findings:
     penalises_truncation: bool | None = None
     #: If ``step`` was seen to differ from ``compute_reward``: the fields of those Pairs, and the latter's values
     disagreement: tuple[tuple, np.ndarray] | None = None
+    #: What ``step`` added when an episode ended at its goal, if one did
+    goal_bonus: float | None = None
 
 
 @dataclass
@@ -68,6 +71,11 @@ class _Examined:
         return ended & ~self.outcomes.ended_at_goal & unlike_success
 
     @property
+    def ended_by_goal(self) -> np.ndarray:
+        """The ends that relabelling recomputes."""
+        return self.outcomes.ended_at_goal | (self.outcomes.ended & self.outcomes.predicted)
+
+    @property
     def penalised_truncations(self) -> np.ndarray:
         return self.truncated & (reward_checks.unexplained(self.computed, self.paid) < 0)
 
@@ -86,6 +94,8 @@ class Auditor:
         #: Whether inherited steps have other rewards or ends in this env than those that are stored
         self.inherited_differ = False
         self._inherited: Outcomes | None = None
+        self._crashes, self._inherited_crashes = EndRewards(), EndRewards()
+        self._goal_ends, self._inherited_goal_ends = EndRewards(), EndRewards()
         self._samples_left = self._next_thorough = self._n_examined = self._n_clipped = 0
         self._least_reached_reward, self._has_run, self._uses_goals = np.inf, False, False
 
@@ -123,9 +133,19 @@ class Auditor:
         self._has_run, self._samples_left = True, _SAMPLES_BETWEEN
         if thorough:
             self._next_thorough = self.n_seen * 3 // 2
+        self._share_end_rewards(relabeller)
         self.inherited_differ = self._inherited is not None and (
             relabeller.reward_changed or relabeller.termination.contradicts(self._inherited)
         )
+
+    def _share_end_rewards(self, relabeller: Relabeller) -> None:
+        crashes, goal_ends = self._crashes, self._goal_ends
+        if self.findings.disagreement is None and self._earlier.disagreement is None:
+            relabeller.reward_changed |= crashes.contradicts(self._inherited_crashes)
+            relabeller.reward_changed |= goal_ends.contradicts(self._inherited_goal_ends)
+        if not relabeller.reward_changed:
+            crashes, goal_ends = crashes.or_else(self._inherited_crashes), goal_ends.or_else(self._inherited_goal_ends)
+        relabeller.crashes, relabeller.goal_ends = crashes, goal_ends
 
     def lasting_findings(self) -> Findings:
         """What to save with the buffer: what is known about its own steps, or else about the inherited ones."""
@@ -166,7 +186,8 @@ class Auditor:
             some = pairs.take(_spread(np.arange(pairs.size), 16))
             reward_checks.require_use_of_goals(reward, relabeller.equal_pairs(some), bool(differ(computed, paid).any()))
         if thorough:
-            reward_checks.require_no_use_of_success(reward, pairs.take(_spread(np.arange(pairs.size), _N_CHOSEN)))
+            flags = reward_checks.success_flags(pairs, gaps)
+            reward_checks.require_no_use_of(flags, reward, pairs.take(_spread(np.arange(pairs.size), _N_CHOSEN)))
         relabeller.has_flat_steps |= bool(np.isinf(gaps[~ended]).any())
         return _Examined(pairs, paid, computed, steps.timeouts[rows] > 0, outcomes)
 
@@ -196,12 +217,14 @@ class Auditor:
         termination.learn(steps.outcomes)
         findings.ends_beyond_function = termination.reach is not None
         extra = reward_checks.unexplained(steps.computed, steps.paid)
-        if crashed.any():
-            findings.crash_reward = relabeller.crash_reward = float(np.median(extra[crashed]))
+        by_goal = steps.ended_by_goal
+        self._crashes.add(steps.paid[crashed], steps.computed[crashed])
+        self._goal_ends.add(steps.paid[by_goal], steps.computed[by_goal])
+        findings.crash_reward, findings.goal_bonus = self._crashes.extra, self._goal_ends.extra
         if steps.truncated.any():
             findings.penalises_truncation = findings.penalises_truncation or bool(steps.penalised_truncations.any())
             relabeller.penalises_truncation |= findings.penalises_truncation
-        wrong = (extra != 0) & ~crashed & ~steps.penalised_truncations
+        wrong = (extra != 0) & ~crashed & ~steps.penalised_truncations & ~(by_goal & self._goal_ends.is_exact)
         if findings.disagreement is None and _is_more_than_noise(wrong, relabeller):
             findings.disagreement = tuple(steps.pairs), steps.computed
             relabeller.reward_changed = False  # compute_reward is not the whole reward, so it cannot replace any
@@ -214,8 +237,12 @@ class Auditor:
         crashes = steps.crashed & (earlier.crash_reward != 0)
         truncations = steps.penalised_truncations & (earlier.penalises_truncation is not False)
         relabeller.penalises_truncation = bool(truncations.any())
+        bonuses = steps.ended_by_goal & bool(earlier.goal_bonus)
+        self._inherited_crashes.add(steps.paid[crashes], steps.computed[crashes])
+        self._inherited_goal_ends.add(steps.paid[bonuses], steps.computed[bonuses])
         if earlier.disagreement is None:
-            changed = _is_more_than_noise(differ(steps.computed, steps.paid) & ~crashes & ~truncations, relabeller)
+            wrong = differ(steps.computed, steps.paid) & ~(crashes | truncations | bonuses)
+            changed = _is_more_than_noise(wrong, relabeller)
         else:  # the stored rewards never were those of compute_reward, so the two functions are compared
             fields, computed = earlier.disagreement
             changed = bool(differ(relabeller.reward(Pairs(*fields)), computed).any())

@@ -14,7 +14,7 @@ import numpy as np
 from sb3_shapefix.envs.api import GymnasiumApi
 from sb3_shapefix.envs.remote import Runner
 from sb3_shapefix.errors import HindsightError
-from sb3_shapefix.her.sandbox import Sandbox
+from sb3_shapefix.her.sandbox import STAND_IN_CHOICES, Sandbox
 from sb3_shapefix.her.wrappers.affine_map import Columns
 from sb3_shapefix.her.wrappers.pipeline import GoalPipeline
 from sb3_shapefix.her.wrappers.trace import REWARD
@@ -140,9 +140,12 @@ def _apply_reward_wrapper(wrapper: gym.RewardWrapper, rewards: np.ndarray) -> np
 
 
 def _evaluate_isolated(method: GoalCallable, *args: Any) -> _Answer:
-    answer = _evaluate(Sandbox(copy_compiled=False).isolate(method), *args)
-    if answer.values is None:  # it may have passed a stand-in to compiled code
-        answer = _evaluate(Sandbox().isolate(method), *args)
+    fastest, *slower = STAND_IN_CHOICES
+    answer = _evaluate(Sandbox(fastest).isolate(method), *args)
+    for stand_in_for in slower:
+        if answer.values is None:  # the method may have refused a stand-in
+            with contextlib.suppress(Exception):  # not every env can be copied
+                answer = _evaluate(Sandbox(stand_in_for).isolate(method), *args)
     return answer
 
 

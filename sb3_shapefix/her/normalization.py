@@ -5,18 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 from stable_baselines3.common.buffers import DictReplayBuffer
-from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_shapefix.envs.preprocessing import observation_statistics
 from sb3_shapefix.type_aliases import Info
 
 _MAX_COMPARED_AS_LIST = 100
-
-
-def _moments(normalizer: VecNormalize) -> dict[str, RunningMeanStd]:
-    if not (normalizer.norm_obs and isinstance(normalizer.obs_rms, dict)):
-        return {}
-    return {key: normalizer.obs_rms[key] for key in normalizer.norm_obs_keys or ()}
 
 
 def restore_terminal(buffer: DictReplayBuffer, normalizer: VecNormalize, row: int, env: int, info: Info) -> None:
@@ -31,7 +25,8 @@ def restore_terminal(buffer: DictReplayBuffer, normalizer: VecNormalize, row: in
         return
     live_infos = getattr(normalizer.unwrapped, "buf_infos", None)  # ours and a DummyVecEnv still have the original
     originals = live_infos[env].get("terminal_observation") if live_infos else None
-    for key, rms in _moments(normalizer).items():
+    statistics: dict = observation_statistics(normalizer)
+    for key, rms in statistics.items():
         stored = buffer.next_observations[key][row, env]
         original = originals.get(key) if isinstance(originals, dict) else None
         if not isinstance(original, np.ndarray) or original.shape != stored.shape:
@@ -39,13 +34,11 @@ def restore_terminal(buffer: DictReplayBuffer, normalizer: VecNormalize, row: in
         elif _all_but_equal(stored, original):
             stored[...] = original
             continue
-        if original is None and "_goal" not in str(key) and buffer.observation_space[key].dtype.kind == "f":  # type: ignore[union-attr]
+        if original is None and stored.dtype.kind == "f" and "_goal" not in str(key):
             continue  # its last bit does not matter
         mean, std, clip = rms.mean, np.sqrt(rms.var + normalizer.epsilon), normalizer.clip_obs
-        if (
-            original is not None
-            and (((original - mean) / std).clip(-clip, clip).astype(np.float32) == shown[key]).all()
-        ):
+        normalized = None if original is None else ((original - mean) / std).clip(-clip, clip).astype(np.float32)
+        if normalized is not None and (normalized == shown[key]).all():
             stored[...] = original
             continue
         for guess in _likely_values(shown[key] * std + mean, buffer, key, (row, env)):
@@ -79,6 +72,6 @@ def cover_goals(normalizer: VecNormalize, goals: dict[str, np.ndarray], count: i
     :param count: How many steps they stand for
     """
     if normalizer.training:
-        for key, rms in _moments(normalizer).items():
+        for key, rms in observation_statistics(normalizer).items():
             if key in goals:
                 rms.update_from_moments(goals[key].mean(0, np.float64), goals[key].var(0, np.float64), count)

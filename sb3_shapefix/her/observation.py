@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from sb3_shapefix.errors import HindsightError
+from sb3_shapefix.her.slopes import find_slopes
 from sb3_shapefix.her.storage import Arrays
 from sb3_shapefix.her.transitions import Rows
 from sb3_shapefix.her.wrappers.transforms import cast
@@ -14,96 +15,15 @@ OBSERVATION = "compute_observation"
 #: ``function(observation, desired_goal)`` returns the keys that change with the goal
 ObservationCallable = Callable[..., Mapping]
 
-MAX_COLUMNS = 512  # of one key. A larger one is an image, in which no goal is looked for.
-_SPARE_EPISODES = 6  # beyond those that any column could be fitted to
-_EXACT = 1e-3  # the share of a column's variation that may be left unexplained
+_MAX_COLUMNS, _MAX_VECTOR_COLUMNS = 512, 4096  # of one key. No goal is looked for in a larger one, such as an image.
 
 
 def _side_by_side(arrays: Arrays, keys: list[str]) -> np.ndarray:
     return np.concatenate([arrays[key].reshape(len(arrays[key]), -1) for key in keys], axis=1, dtype=np.float64)
 
 
-class _Basis:
-    """The columns that are known not to follow the goal, made orthonormal."""
-
-    def __init__(self, n_rows: int) -> None:
-        self._vectors = np.full((n_rows, 1), n_rows**-0.5)
-
-    def residual(self, columns: np.ndarray) -> np.ndarray:
-        return columns - self._vectors @ (self._vectors.T @ columns)
-
-    def explains(self, column: np.ndarray) -> bool:
-        return bool(np.abs(self.residual(column)).max() <= 1e-5 * np.abs(column).max())
-
-    def add(self, column: np.ndarray) -> None:
-        if not self.explains(column):
-            residual = self.residual(self.residual(column))
-            self._vectors = np.column_stack((self._vectors, residual / np.linalg.norm(residual)))
-
-
-def _solve(inputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The least-squares weights, and what they leave of the targets."""
-    weights = np.linalg.lstsq(inputs, targets, rcond=1e-5)[0]
-    return weights, targets - inputs @ weights
-
-
-def _split_by_goal(episodes: np.ndarray, desired: np.ndarray) -> np.ndarray:
-    """Number the episodes from 0. One that changes its goal, by more than noise, counts as several."""
-    summary = desired @ np.random.default_rng(0).random(desired.shape[1])
-    bins = np.rint(50 * summary / (np.ptp(summary) or 1))
-    return np.unique(np.column_stack((episodes, bins)), axis=0, return_inverse=True)[1].ravel()
-
-
-def _affine_slopes(
-    others: np.ndarray, achieved: np.ndarray, desired: np.ndarray, episodes: np.ndarray, is_first: np.ndarray
-) -> np.ndarray | None:
-    """
-    Find the columns that are an exact affine function of the desired goal and of columns that do not follow it.
-
-    :param episodes: Numbers the episodes of the rows from 0
-    :param is_first: Which rows begin an episode
-    :return: The slopes, ``(goal columns, other columns)``, or None if the episodes are too few to tell
-    """
-    if episodes.max() < _SPARE_EPISODES:
-        return None
-    # `position + offset == goal` does not say which of the two follows the goal. The first steps do: no policy has
-    # acted yet, so the position is unrelated to the goal. The column that is most related to it is tried last.
-    start, goal = (part[is_first] - part[is_first].mean(axis=0) for part in (others, desired))
-    norms = np.outer(np.linalg.norm(goal, axis=0), np.linalg.norm(start, axis=0)) + 1e-12
-    order = np.abs(goal.T @ start / norms).max(axis=0).argsort(kind="stable")
-    # Whatever is constant in each episode fits the goals of a few episodes. These decoys must not.
-    decoys = np.random.default_rng(0).normal(size=(episodes.max() + 1, _SPARE_EPISODES))[episodes]
-    basis, slopes = _Basis(len(others)), np.zeros((desired.shape[1], others.shape[1]))
-    for column in achieved.T:
-        basis.add(column)
-    for index in order:
-        if basis.explains(column := others[:, index]):
-            continue
-        inputs, target = basis.residual(desired - desired[0]), basis.residual(column)
-        slope, rest = _solve(inputs, target)
-        if np.linalg.norm(rest) > _EXACT * np.linalg.norm(target):
-            basis.add(column)
-        elif np.linalg.matrix_rank(_solve(inputs, basis.residual(decoys))[1], tol=1e-3) < _SPARE_EPISODES:
-            return None
-        else:  # whole slopes make a copy of the goal an exact one
-            is_whole = np.abs(slope - np.rint(slope)) * desired.std(axis=0) <= _EXACT / 10 * column.std()
-            slopes[:, index] = np.where(is_whole, np.rint(slope), slope)
-    return slopes
-
-
-def _offset_slopes(others: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-    """Find the multiples of ``desired - achieved``. That needs no variety of goals, so it covers a fixed goal too."""
-    if achieved.shape != desired.shape:
-        return np.zeros((desired.shape[1], others.shape[1]))
-    offsets = desired - achieved
-    products, squares = offsets.T @ others, np.square(offsets).sum(axis=0)[:, None] + 1e-30
-    parallel = np.square(products) > (1 - 1e-9) * squares * np.square(others).sum(axis=0)
-    # Any column is a multiple of an offset that hardly varies.
-    levels = np.sort(np.rint(100 * offsets / np.sqrt(squares.T / len(offsets))), axis=0)
-    varies = np.count_nonzero(np.diff(levels, axis=0), axis=0) >= 2
-    # With a fixed goal at a round number, the same column could be the distance to a wall.
-    parallel &= (varies & ((np.ptp(desired, axis=0) > 0) | (desired[0] != np.rint(desired[0]))))[:, None]
-    return np.where(parallel & (parallel.cumsum(axis=0) == 1), (products / squares).astype(np.float32), 0)
+def _is_searched(rows: np.ndarray) -> bool:
+    return 0 < rows[0].size <= (_MAX_VECTOR_COLUMNS if rows.ndim == 2 else _MAX_COLUMNS)
 
 
 class GoalColumns:
@@ -125,20 +45,18 @@ class GoalColumns:
 
     def learn(self, observations: Arrays, episodes: np.ndarray, is_first: np.ndarray) -> None:
         """:param episodes: For each row, a number that it shares with the rows of its episode"""
-        small = [key for key, array in observations.items() if 0 < array[0].size <= MAX_COLUMNS]
         goal_keys = {*self._achieved_keys, *self._desired_keys}
-        keys = [key for key in small if key not in goal_keys]
-        slopes: np.ndarray | None = np.zeros(0)
-        if keys and goal_keys.issubset(small):
-            parts = [_side_by_side(observations, some) for some in (keys, self._achieved_keys, self._desired_keys)]
-            others, achieved, desired = np.nan_to_num(parts[0], posinf=0, neginf=0), parts[1], parts[2]
-            slopes = _affine_slopes(others, achieved, desired, _split_by_goal(episodes, desired), is_first)
-            found = _offset_slopes(others, achieved, desired)
-            if slopes is not None:
-                found = np.where(slopes.any(axis=0), slopes, found)
+        keys = [key for key, rows in observations.items() if key not in goal_keys and _is_searched(rows)]
+        is_complete = True
+        if keys and all(0 < observations[key][0].size <= _MAX_COLUMNS for key in goal_keys):
+            others, achieved, desired = (
+                _side_by_side(observations, some) for some in (keys, self._achieved_keys, self._desired_keys)
+            )
+            others = np.nan_to_num(others, posinf=0, neginf=0)
+            found, is_complete = find_slopes(others, achieved, desired, episodes, is_first)
             by_key = np.split(found, np.cumsum([observations[key][0].size for key in keys])[:-1], axis=1)
             self.slopes = {key: part for key, part in zip(keys, by_key, strict=True) if part.any()}
-        if self._wrapper and slopes is not None and not self.slopes:
+        if self._wrapper and is_complete and not self.slopes:
             raise mixing_error(self._wrapper)
 
     def relabel(self, observations: Arrays, rows: Rows, goals: Arrays) -> None:

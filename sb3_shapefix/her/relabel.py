@@ -7,6 +7,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_shapefix.envs.remote import runner
 from sb3_shapefix.errors import HindsightError
+from sb3_shapefix.her.end_rewards import EndRewards
 from sb3_shapefix.her.goal_function import GoalFunction, Pairs, join_pairs
 from sb3_shapefix.her.observation import OBSERVATION, GoalColumns, ObservationFunction, mixing_error
 from sb3_shapefix.her.reward_checks import OWN_REWARD, unexplained
@@ -59,8 +60,8 @@ class Relabeller:
         self.has_flat_steps = False
         #: Whether the steps of an earlier env earned another reward than this env's
         self.reward_changed = False
-        #: What ``step`` typically adds to ``compute_reward`` when an episode ends away from its goal
-        self.crash_reward = 0.0
+        #: What ``step`` pays when an episode ends away from its goal, and when it ends at it
+        self.crashes, self.goal_ends = EndRewards(), EndRewards()
         #: Whether ``step`` has been seen to add a penalty when it truncates an episode
         self.penalises_truncation = False
 
@@ -129,7 +130,8 @@ class Relabeller:
         The rewards and ends of real steps under ``goals``.
 
         An end that its own goal does not explain is a crash, and stays. A step that still ends its episode in the
-        same way keeps what ``step`` added to ``compute_reward``.
+        same way keeps what ``step`` added to ``compute_reward``. A crash is paid as this env pays crashes if that is
+        a fixed reward, or if the step is from an env with another reward.
         """
         real = self.real_pairs(batch)
         achieved, infos = [array[rows] for array in real.achieved], None if real.infos is None else real.infos[rows]
@@ -143,23 +145,30 @@ class Relabeller:
         at_goal, computed, terminated = ends[count:], rewards[count:], batch.dones[last] > 0
         if self.termination.reach is not None:
             at_goal |= succeeded
-        extra = unexplained(computed, paid)
+        extra, repaid = unexplained(computed, paid), np.zeros(len(last), bool)
         if batch.inherited is not None and (inherited := batch.inherited[last]).any():
             at_goal |= inherited & (succeeded | (self.gaps(real)[1] == 0))
-            if self.reward_changed:
-                extra[inherited] = self.crash_reward * (terminated & ~at_goal)[inherited]
-        ends[ended] = still_ends = ends[ended] | (terminated & ~at_goal)
-        if np.count_nonzero(extra):
-            rewards[ended] += extra * np.where(terminated, still_ends, ~still_ends & (extra < 0))
+            repaid = inherited & self.reward_changed
+        crashed = terminated & ~at_goal
+        ends[ended] = still_ends = ends[ended] | crashed
+        if np.count_nonzero(extra) or np.count_nonzero(repaid):
+            keeps_extra = np.where(terminated, still_ends, ~still_ends & (extra < 0)) & ~repaid
+            by_rule = crashed & (repaid | (self.crashes.fixed is not None))
+            earned = rewards[ended]
+            rewards[ended] = np.where(by_rule, self.crashes.rewards(earned), earned + extra * keeps_extra)
         return rewards[:count], ends[:count]
 
     def _judge(self, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
         """The rewards of ``pairs``, and whether they end an episode."""
-        reach = self.termination.reach
+        reach, ends = self.termination.reach, self.termination.predict(pairs)
         if reach is None:
-            return self.reward(pairs), self.termination.predict(pairs)
-        rewards, gaps = self.gaps(pairs, self.has_flat_steps)
-        return rewards, (gaps <= reach) | self.termination.predict(pairs)
+            rewards = self.reward(pairs)
+        else:
+            rewards, gaps = self.gaps(pairs, self.has_flat_steps)
+            ends |= gaps <= reach
+        if self.goal_ends.is_exact and self.goal_ends.extra:
+            rewards = np.where(ends, self.goal_ends.rewards(rewards), rewards)
+        return rewards, ends
 
     def gaps(self, pairs: Pairs, find_flat_steps: bool = True) -> tuple[np.ndarray, np.ndarray]:
         """

@@ -1,5 +1,6 @@
 """Checks that ``compute_reward`` is a function of the goal, and that it is the reward that ``step`` pays."""
 
+import numbers
 import warnings
 from collections.abc import Callable
 
@@ -8,6 +9,8 @@ import numpy as np
 from sb3_shapefix.errors import HindsightError, ShapefixWarning
 from sb3_shapefix.her.goal_function import GoalFunction, Pairs
 from sb3_shapefix.type_aliases import Info
+
+_N_CONVINCING = 8  # steps with a flag, and steps without it
 
 OWN_REWARD = (
     "Pass replay_buffer_kwargs=dict(compute_reward=function), where function(achieved_goal, desired_goal, info) "
@@ -62,8 +65,22 @@ def _numbers_set_to(number: int) -> Callable[[Info], Info]:
     }
 
 
-def _success_flipped(info: Info) -> Info:
-    return info | {key: not np.all(info[key]) for key in ("is_success", "success") if key in info}
+def _flipped(flag: str) -> Callable[[Info], Info]:
+    return lambda info: info | {flag: not np.all(info[flag])} if flag in info else info
+
+
+def success_flags(pairs: Pairs, gaps: np.ndarray) -> list[str]:
+    """The usual keys of ``info`` for a success, and any whose flag is set on just the steps nearest to their goal."""
+    flags = ["is_success", "success"]
+    if pairs.infos is not None and np.isfinite(gaps).all():
+        for key in pairs.infos[0]:
+            values = [info.get(key) for info in pairs.infos]
+            if all(isinstance(value, numbers.Real | np.bool_) and value in (0, 1) for value in values):
+                is_set = np.array(values, bool)
+                flagged, others = gaps[is_set], gaps[~is_set]
+                if min(len(flagged), len(others)) >= _N_CONVINCING and flagged.max() < others.min():
+                    flags.append(key)
+    return flags
 
 
 def require_use_of_goals(reward: GoalFunction, equal: Pairs, rewards_vary: bool) -> None:
@@ -82,8 +99,11 @@ def require_use_of_goals(reward: GoalFunction, equal: Pairs, rewards_vary: bool)
         raise HindsightError(f"Another goal never changes the reward that compute_reward() returns. {_USE_THE_GOALS}")
 
 
-def require_no_use_of_success(reward: GoalFunction, pairs: Pairs) -> None:
-    if reward.reads_info and differ(_with_altered_infos(reward, pairs, _success_flipped)[1], reward(pairs)).any():
-        raise HindsightError(
-            f"The reward that compute_reward() returns changes with the success flag in info. {_USE_THE_GOALS}"
-        )
+def require_no_use_of(flags: list[str], reward: GoalFunction, pairs: Pairs) -> None:
+    """Refuse a reward that changes with one of these success flags in ``info``."""
+    for flag in flags if reward.reads_info else ():
+        if differ(_with_altered_infos(reward, pairs, _flipped(flag))[1], reward(pairs)).any():
+            raise HindsightError(
+                f"The reward that compute_reward() returns changes with the success flag info[{flag!r}]. "
+                f"{_USE_THE_GOALS}"
+            )

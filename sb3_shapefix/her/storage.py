@@ -112,7 +112,7 @@ class EpisodeStorage(UpstreamBuffer):
             table[row, env] = table[row - 1, env]
         if row < len(self.infos):
             self.infos[row, env] = self.infos[row - 1, env]
-        self._truncate(env, (row + 1) % self.buffer_size)
+        self._truncate_episode(env, (row + 1) % self.buffer_size)
 
     def _refuse_overflow(self, obs: Arrays, after: int) -> None:
         """Raise, before anything is written, unless the episode that would fill the ring has just been reset."""
@@ -129,7 +129,7 @@ class EpisodeStorage(UpstreamBuffer):
                 "episodes. Raise buffer_size, or shorten episodes with gymnasium.wrappers.TimeLimit."
             )
 
-    def _truncate(self, env: int, stop: int) -> None:
+    def _truncate_episode(self, env: int, stop: int) -> None:
         """End the open episode of ``env`` before row ``stop`` as a time limit would, so that it is bootstrapped."""
         self.dones[stop - 1, env] = self.timeouts[stop - 1, env] = True
         self.index.close(env, stop)
@@ -144,7 +144,7 @@ class EpisodeStorage(UpstreamBuffer):
                 reset |= {env for env, one, other in rows if one.tobytes() != other.tobytes()}
         for env in reset:
             is_lone = self.index.open_length(env, self.pos) == 1
-            self._truncate(env, self.pos)
+            self._truncate_episode(env, self.pos)
             self._n_lone_steps += is_lone
             if is_lone and self._n_lone_steps == 100:
                 warnings.warn(
@@ -158,7 +158,7 @@ class EpisodeStorage(UpstreamBuffer):
         """Truncate all open episodes, because the envs are about to be reset. Return whether there were any."""
         open_envs = self.index.open_envs(self.pos).tolist()
         for env in open_envs:
-            self._truncate(env, self.pos)
+            self._truncate_episode(env, self.pos)
         return bool(open_envs)
 
     def truncate_last_trajectory(self) -> None:

@@ -3,13 +3,13 @@
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
 from gymnasium import spaces
+from saved_files import SAVED, needs_numpy_2
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.envs import BitFlippingEnv
 
@@ -247,10 +247,11 @@ def test_relabelling_without_an_env_names_set_env(tmp_path):
         pickle.loads(pickle.dumps(model.replay_buffer)).sample(8)
 
 
+@needs_numpy_2
 def test_a_buffer_of_format_2_opens_whole():
     model = learner(OURS, PitWalk(in_info=False, ends=True), SAC)
-    model.load_replay_buffer(Path(__file__).parents[1] / "saved" / "hindsight-2.pkl")
+    model.load_replay_buffer(SAVED / "hindsight-2.pkl")
     buffer = model.replay_buffer
     assert (buffer.pos, buffer.rewards.sum(), buffer.successes.sum()) == (40, -64, 6)
-    assert [*buffer.__getstate__()["findings"].values()] == [True, -5, False, None]
+    assert [*buffer.__getstate__()["findings"].values()] == [True, -5, False, None, None]
     assert model.learn(6).replay_buffer.sample(200).rewards.min() == -6

@@ -330,11 +330,11 @@ def test_a_wrapper_that_clips_goals_often_is_refused():
 
 
 def test_steps_whose_goals_were_clipped_stay_real():
-    env = MapGoals(Wide(size=60), lambda goal: goal.clip(-9, 57.5) / 60, box(2))
+    env = MapGoals(Wide(size=60), lambda goal: goal.clip(-9, 58.5) / 60, box(2))
     buffer = learner(OURS, env).learn(900).replay_buffer
     batch = buffer.sample(5000)
-    clipped = (batch.next_observations["achieved_goal"] > 0.958).any(dim=1).numpy()
-    assert clipped.sum() > 50 and reached(batch)[~clipped].mean() > 0.2
+    clipped = (batch.next_observations["achieved_goal"] > 0.974).any(dim=1).numpy()
+    assert clipped.sum() > 20 and reached(batch)[~clipped].mean() > 0.2
     assert (batch.rewards[clipped] == -1).all()
 
 

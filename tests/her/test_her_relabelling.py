@@ -1,16 +1,21 @@
 """What follows a new goal besides compute_reward: crashes, other keys, and the steps of an earlier env."""
 
 import copy
+import dataclasses
+import random
+from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 
 from sb3_shapefix import SAC, HerReplayBuffer, check_env, make_vec_env
 from sb3_shapefix.errors import EnvContractError, HindsightError, ShapefixWarning
 from sb3_shapefix.her.sandbox import Sandbox
-from sb3_shapefix.repros.goal_toys import DenseWalk, NumberedWalk, PitWalk, Walk, learner, reached
+from sb3_shapefix.repros.goal_toys import DenseWalk, MapGoals, NumberedWalk, PitWalk, Walk, learner, reached
 from sb3_shapefix.repros.scenario import OURS
 from sb3_shapefix.repros.toys import box
 
@@ -73,10 +78,14 @@ def test_a_subclass_that_relabels_by_itself_may_have_such_a_reward():
     np.testing.assert_array_equal(batch.rewards[2:, 0], gaps(batch)[2:])
 
 
-def test_a_bonus_for_the_success_flag_is_refused():
-    make = custom(compute_reward=lambda self, a, d, info: 10 * info["is_success"] - np.abs(a - d).sum())
-    with pytest.raises(HindsightError, match="changes with the success flag"):
-        sampled(make(), 12)
+@pytest.mark.parametrize(("flag", "steps"), [("is_success", 12), ("arrived", 150)])
+def test_a_bonus_for_the_success_flag_is_refused(flag, steps):
+    make = custom(
+        _info=lambda self: {"is_success": False, flag: bool((self.cell == self.goal).all())},
+        compute_reward=lambda self, a, d, info: 10 * info[flag] - np.abs(a - d).sum(),
+    )
+    with pytest.raises(HindsightError, match=f"changes with the success flag info..{flag}"):
+        sampled(make(size=3), steps)
 
 
 @pytest.mark.parametrize("gate", [lambda a, info: info["held"], lambda a, info: a.max() > 50], ids=["info", "outcome"])
@@ -114,14 +123,42 @@ def test_a_step_that_earns_the_same_for_every_goal_has_not_reached_one():
     assert_outcomes(batch, np.where(in_pit(batch), -10, reached(batch) - 1), reached(batch))
 
 
-def test_a_bonus_that_only_step_adds_is_not_paid_for_other_goals():
-    def step(self, action):
-        observation, reward, terminated, *rest = Walk.step(self, action)
-        return observation, reward + 10 * terminated, terminated, *rest
+def paying(base, pay):
+    """An env whose ``step`` pays ``pay(env, reward, info)``."""
 
+    def step(self, action):
+        observation, reward, terminated, truncated, info = base.step(self, action)
+        return observation, pay(self, reward, info), terminated, truncated, info
+
+    return custom(base, step=step)
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+@pytest.mark.parametrize("base", [Walk, DenseWalk])
+def test_a_bonus_that_only_step_adds_goes_to_every_reached_goal(base, loaded, tmp_path):
+    env = paying(base, lambda self, reward, info: reward + 10 * info["is_success"])(ends=True, size=3)
+    model = switched("load", env, env, tmp_path) if loaded else learner(OURS, env).learn(150)
+    batch = model.replay_buffer.sample(500)
+    assert_outcomes(batch, np.where(reached(batch), 10, -gaps(batch) if base is DenseWalk else -1), reached(batch))
+
+
+def test_a_bonus_that_varies_is_named_and_not_paid_for_other_goals():
+    env = paying(Walk, lambda self, reward, info: reward + self.t * info["is_success"])(ends=True, size=3)
     with pytest.warns(ShapefixWarning, match="disagree"):
-        batch = sampled(custom(step=step)(ends=True, size=3), goal_selection_strategy="episode")
+        batch = sampled(env, goal_selection_strategy="episode")
     assert (batch.rewards[~reached(batch)] == -1).all()
+
+
+def test_a_crash_reward_that_replaces_the_dense_one_is_paid_for_every_goal():
+    dense = custom(PitWalk, compute_reward=DenseWalk.compute_reward)
+    batch = sampled(paying(dense, lambda self, reward, info: -20 if info["crashed"] else reward)(in_info=False))
+    assert_outcomes(batch, np.where(in_pit(batch), -20, -gaps(batch)), in_pit(batch))
+
+
+def test_old_crashes_cost_what_the_env_now_attached_charges(tmp_path):
+    dearer = paying(PitWalk, lambda self, reward, info: reward - 4 * info["crashed"])
+    batch = switched("set_env", PitWalk(False), dearer(False), tmp_path).learn(60).replay_buffer.sample(500)
+    assert_outcomes(batch, reached(batch) - 1 - 9 * in_pit(batch), in_pit(batch))
 
 
 def test_a_rare_second_condition_of_compute_terminated_is_never_missed():
@@ -199,6 +236,54 @@ def test_a_stand_in_passes_for_its_original():
     assert stand_in.markers[1] is stand_in.marker and stand_in.costs[stand_in.marker] == 7
 
 
+class Counter:
+    count = 0
+
+    def __call__(self):
+        self.count += 1
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Settings:
+    radius: float = 0.5
+
+    def __rsub__(self, number):
+        return number - self.radius
+
+
+# A part of an env, a use of it, and its state
+PARTS = {
+    "a space": (lambda: spaces.Dict(a=box(2)), lambda env: env.part.sample() in env.part, lambda part: part.sample()),
+    "an operator": (Settings, lambda env: 1 - env.part, repr),
+    "a dataclass": (Settings, lambda env: dataclasses.asdict(env.part), repr),
+    "the env's class": (Settings, lambda env: (type(env).step, vars(env)["part"]), repr),
+    "a callable": (Counter, lambda env: env.part(), vars),
+    "a tuple": (lambda: (Marker(),), lambda env: env.part[0].move(3), lambda part: part[0].position),
+    "a partial": (lambda: partial(Marker().move), lambda env: env.part(3), lambda part: part.func.__self__.position),
+    "a namespace": (SimpleNamespace, lambda env: setattr(env.part, "used", True), vars),
+    "a tensor": (lambda: th.zeros(1), lambda env: env.part.add_(1), repr),
+    "Python's generator": (random.Random, lambda env: env.part.random(), random.Random.getstate),
+}
+
+
+@pytest.mark.parametrize(("make", "use", "state"), PARTS.values(), ids=PARTS)
+def test_a_reward_may_use_any_part_of_its_env_and_leaves_it_alone(make, use, state):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        if hasattr(self, "part"):
+            use(self)
+        return Walk.compute_reward(self, achieved_goal, desired_goal, info)
+
+    env = custom(compute_reward=compute_reward)()
+    buffer = learner(OURS, env).learn(12).replay_buffer
+    env.part = make()
+    if isinstance(env.part, spaces.Space):
+        env.part.seed(0)
+    before = repr(state(copy.deepcopy(env.part)))
+    batch = buffer.sample(50)
+    assert_outcomes(batch, reached(batch) - 1, 0)
+    assert repr(state(env.part)) == before
+
+
 def showing(function, size, base=Walk, **methods):
     """An env whose observation is ``function(achieved_goal, desired_goal, hand)``, where a hand moves at random."""
 
@@ -237,10 +322,70 @@ def test_columns_that_are_affine_in_the_goal_follow_it(function):
 
 @pytest.mark.parametrize(("name", "goal"), [("offset", (2.25, 3.25)), ("no goal", (5, 5))])
 def test_with_a_fixed_goal_an_offset_is_told_from_the_distance_to_a_wall(name, goal):
-    def reset(self, **kwargs):
-        return Walk.reset(self, seed=kwargs.get("seed"), options={"goal": np.array(goal)})
+    assert_shows(sampled(showing(AFFINE[name], 4, reset=with_goals([goal]))(), 60), AFFINE[name])
 
-    assert_shows(sampled(showing(AFFINE[name], 4, reset=reset)(), 60), AFFINE[name])
+
+def with_goals(goals):
+    """A ``reset`` that draws one of ``goals``."""
+
+    def reset(self, **kwargs):
+        Walk.reset(self, **kwargs)
+        self.goal = self.np_random.choice(goals)
+        return self._observe(), {}
+
+    return reset
+
+
+FEW_GOALS = {
+    "one episode": ([(2.34567, 1.23456)], 1000),
+    "two goals": ([(0.5, 1.5), (3.5, 4.5)], 6),
+    "a fixed coordinate": ([(0.5, 0), (1.5, 0), (3.5, 0)], 6),
+}
+
+
+@pytest.mark.parametrize("name", ["offset", "copy"])
+@pytest.mark.parametrize(("goals", "length"), FEW_GOALS.values(), ids=FEW_GOALS)
+def test_a_copy_or_an_offset_needs_no_variety_of_goals(goals, length, name):
+    assert_shows(sampled(showing(AFFINE[name], 4, reset=with_goals(goals))(length=length), 90), AFFINE[name])
+
+
+def test_an_offset_is_found_in_a_long_vector():
+    def function(a, d, hand):
+        return np.hstack([hand, np.zeros(600), d - a])
+
+    assert_shows(sampled(showing(function, 604)(), 30), function)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_position_is_not_taken_for_its_offset_from_a_goal_that_varies_little(seed):
+    reset = with_goals(np.random.default_rng(0).uniform(2, 2.05, (50, 2)))
+    buffer = learner(OURS, showing(AFFINE["from the hand"], 4, reset=reset)(), seed=seed).learn(120).replay_buffer
+    batch = buffer.sample(100)
+    assert_shows(batch, AFFINE["from the hand"])
+    assert np.isin(batch.observations["observation"][:, :2], buffer.observations["observation"]).all()
+
+
+def test_a_wrapper_that_drops_readings_at_random_is_not_taken_to_show_the_goal():
+    class Dropout(gym.ObservationWrapper):
+        def observation(self, observation):
+            return {**observation, "observation": observation["observation"] * (np.random.random(40) > 0.3)}
+
+    batch = sampled(Dropout(showing(lambda a, d, hand: np.resize(hand, 40), 40)()), 30)
+    assert_outcomes(batch, reached(batch) - 1, 0)
+
+
+NEAR_ZERO = {
+    "its length is clipped": lambda goal: goal * min(1, 50 / (np.linalg.norm(goal) + 1e-9)),
+    "relative noise": lambda goal: goal * np.float32(np.random.normal(1, 1e-6, 2)),
+}
+
+
+@pytest.mark.parametrize("change", NEAR_ZERO.values(), ids=NEAR_ZERO)
+def test_a_wrapper_need_only_be_affine_where_goals_lie(change):
+    anywhere = box(2, low=-np.inf, high=np.inf)
+    batch = sampled(MapGoals(custom(goal_space=lambda self: anywhere)(), change, anywhere), 30)
+    assert_outcomes(batch, -1.0 * (gaps(batch) > 0.5), 0)
+    assert (gaps(batch) < 0.5).mean() > 0.2
 
 
 @pytest.mark.parametrize("noise", [0, 1e-6])

@@ -12,7 +12,9 @@ from sb3_shapefix.spaces.tree import categories
 Response = Callable[[np.ndarray], np.ndarray]
 
 _UNBOUNDED = 1e6
-_NEAR, _FAR = 2, 1e4  # how far an unbounded value is probed: for its likely range, and for clipping
+_NEAR = 2  # the likely range of an unbounded value
+#: How far such a value is probed for clipping. The later ones are for wrappers that are affine only near 0.
+REACHES = (1e4, 1e3, 100, 30, 10, 3)
 _N_BISECTIONS = 32
 
 
@@ -32,15 +34,24 @@ def _probe_range(space: spaces.Space, reach: float) -> tuple[np.ndarray, np.ndar
 
 
 class Columns:
-    """The leaves of one goal, side by side."""
+    """
+    The leaves of one goal, side by side.
 
-    def __init__(self, space: GoalSpace) -> None:
+    :param reach: How far from 0 ``far_low`` and ``far_high`` lie where a Box has no bounds
+    """
+
+    def __init__(self, space: GoalSpace, reach: float = REACHES[0]) -> None:
         self.leaves, self.shapes = space.leaves, space.shapes
         parts = [leaf.space for leaf in space.leaves]
         sizes = [math.prod(shape) for shape in self.shapes]
         self._edges = np.cumsum([0, *sizes]).tolist()
-        self.low, self.high = np.hstack([_probe_range(part, _NEAR) for part in parts]).astype(np.float64)
-        self.far_low, self.far_high = np.hstack([_probe_range(part, _FAR) for part in parts]).astype(np.float64)
+        near, far, farthest = (
+            np.hstack([_probe_range(part, size) for part in parts]).astype(np.float64)
+            for size in (_NEAR, reach, REACHES[0])
+        )
+        (self.low, self.high), (self.far_low, self.far_high) = near, far
+        #: The columns that ``reach`` keeps from being probed as far as usual
+        self.is_cut_short = (far != farthest).any(axis=0)
         #: 0 for the columns of a Box
         self.n_categories = np.zeros(sum(sizes), np.int64)
         for part, start, size in zip(parts, self._edges, sizes, strict=False):
@@ -108,11 +119,16 @@ class AffineMap(Transform):
 
         self._floor, self._ceiling = np.full((2, len(source)), [[-np.inf], [np.inf]])
         self._fit_line(response, inner.far_low, inner.far_high, inner.low)
-        #: Where :meth:`verify` is most telling
+        #: Where :meth:`verify` is most likely to find an error
         self.low, self.high = inner.low, inner.high
         between = inner.representable(0.7 * inner.far_low + 0.3 * inner.far_high)
         if (bent := varies & (self._excess_error(between, response(between)) > self._tolerance)).any():
             self._fit_clipping(response, at_low, at_high, bent)
+        if (untried := varies & inner.is_cut_short[source]).any():  # what lies beyond counts as clipped
+            margin = self._tolerance * [[-4], [4]]
+            limits = np.where(untried, np.sort([at_low, at_high], axis=0) + margin, [[-np.inf], [np.inf]])
+            self._floor, self._ceiling = np.maximum(self._floor, limits[0]), np.minimum(self._ceiling, limits[1])
+        self.clips = bool(np.isfinite([self._floor, self._ceiling]).any())
         self._keeps_columns = inner.shapes == outer.shapes and np.array_equal(source, np.arange(len(source)))
 
     def _fit_line(self, response: Response, low: np.ndarray, high: np.ndarray, anchor: np.ndarray) -> None:
@@ -146,7 +162,6 @@ class AffineMap(Transform):
             unclipped = row[self._source] * self._scale + self._offset
             self._floor = np.where(bent & (unclipped < shown - self._tolerance), shown, self._floor)
             self._ceiling = np.where(bent & (unclipped > shown + self._tolerance), shown, self._ceiling)
-        self.clips = bool(np.isfinite([self._floor, self._ceiling]).any())
 
     def _float_error(self, outer: np.ndarray) -> np.ndarray:
         """A copied value is at most cast. A rescaled one has been through some arithmetic."""

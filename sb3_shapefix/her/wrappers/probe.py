@@ -12,7 +12,7 @@ import numpy as np
 import torch as th
 
 from sb3_shapefix.her.sandbox import Sandbox
-from sb3_shapefix.her.wrappers.affine_map import AffineMap, Columns
+from sb3_shapefix.her.wrappers.affine_map import REACHES, AffineMap, Columns, NotInvertible
 from sb3_shapefix.her.wrappers.transforms import Effect, GoalSpaces
 from sb3_shapefix.spaces.tree import Path, pick
 
@@ -67,18 +67,22 @@ def _numbers_in(value: object) -> list[float]:
 class _Probe:
     """Shows observations with chosen goals to a stand-in for ``wrapper``."""
 
-    def __init__(self, wrapper: gym.Wrapper, inner: GoalSpaces, outer: GoalSpaces) -> None:
+    def __init__(self, wrapper: gym.Wrapper, inner: GoalSpaces, outer: GoalSpaces, reach: float) -> None:
         self._wrapper, self._goal_keys = Sandbox().isolate(wrapper), outer.desired.keys
         self._space = copy.deepcopy(wrapper.env.observation_space)
         self._space.seed(0)
         self._rng, self._template = np.random.default_rng(0), self._space.sample()
-        self._achieved, self._desired, self._achieved_out, self._desired_out = map(Columns, (*inner, *outer))
+        self._achieved, self._desired = (Columns(goal, reach) for goal in inner)
+        self._achieved_out, self._desired_out = map(Columns, outer)
 
     def _show(self, achieved_row: np.ndarray, desired_row: np.ndarray, rest: object = None) -> dict:
         observation = _with_goal(copy.deepcopy(rest or self._template), self._achieved, achieved_row)
         return self._wrapper.observation(_with_goal(observation, self._desired, desired_row))
 
-    def effect(self) -> Effect | None:
+    def run(self) -> tuple[Effect | None, GoalUse]:
+        return self._effect(), self._goal_use()
+
+    def _effect(self) -> Effect | None:
         achieved, desired, show = self._achieved, self._desired, self._show
         achieved_out, desired_out = self._achieved_out, self._desired_out
         achieved_map = AffineMap(achieved, achieved_out, lambda row: _goal_in(show(row, desired.low), achieved_out))
@@ -93,7 +97,7 @@ class _Probe:
             return None
         return Effect(achieved_map, desired_map, achieved_map.same_as(desired_map))
 
-    def goal_use(self) -> GoalUse:
+    def _goal_use(self) -> GoalUse:
         achieved, desired = self._achieved, self._desired
 
         def other_parts(achieved_row: np.ndarray, desired_row: np.ndarray, rest: object = None) -> np.ndarray:
@@ -101,17 +105,17 @@ class _Probe:
             return np.array(_numbers_in({key: part for key, part in shown.items() if key not in self._goal_keys}))
 
         goals = [desired.low, desired.high, desired.draw(self._rng, desired.low, desired.high)]
-        first, second, third, again = (other_parts(achieved.low, row) for row in (*goals, desired.low))
-        # The repeated call tells a part that follows the goal from one that is random or counts calls.
-        follows = (first == again) & ((second != first) | (third != first))
+        # The repeats tell a part that follows the goal from one that is random or counts calls.
+        repeats = np.array([[other_parts(achieved.low, row) for row in goals] for _ in range(_N_CHECKS)])
+        first, second, third = repeats[0]
+        follows = (repeats == repeats[0]).all(axis=(0, 1)) & ((second != first) | (third != first))
         if not follows.any():
             return GoalUse.NONE
         # An affine function changes by the same amount wherever the goal makes the same move.
         start = desired.representable((goals[2] + desired.low) / 2)
         elsewhere, rest = achieved.draw(self._rng, achieved.low, achieved.high), self._space.sample()
-        step = other_parts(elsewhere, start + (desired.high - desired.low) / 2, rest) - other_parts(
-            elsewhere, start, rest
-        )
+        stop = start + (desired.high - desired.low) / 2
+        step = other_parts(elsewhere, stop, rest) - other_parts(elsewhere, start, rest)
         expected = (second - first)[follows] / 2
         is_affine = expected.all() and np.allclose(step[follows], expected, rtol=1e-3, atol=0)
         return GoalUse.AFFINE if is_affine else GoalUse.OTHER
@@ -125,5 +129,7 @@ def probe(wrapper: gym.Wrapper, inner: GoalSpaces, outer: GoalSpaces) -> tuple[E
     :raises NotInvertible: If goals cannot be had back from what it returns
     """
     with _global_streams_kept():
-        tester = _Probe(wrapper, inner, outer)
-        return tester.effect(), tester.goal_use()
+        for reach in REACHES[:-1]:
+            with contextlib.suppress(NotInvertible):
+                return _Probe(wrapper, inner, outer, reach).run()
+        return _Probe(wrapper, inner, outer, REACHES[-1]).run()
