@@ -23,7 +23,7 @@ class OffPolicyMixin(ReplayMixin, OffPolicyRolloutMixin, OffPolicyUpdateMixin):
             return super()._policy_actions(observation)
         # Upstream explores through a subclass's own `predict`, which here gives the env's own actions.
         actions = self.predict(observation, deterministic=False)[0]
-        return actions if self._action_codec.identity else self.encode_action(actions)
+        return actions if self._action_codec.identity else self._action_codec.encode(actions)[0]
 
 
 class SAC(OffPolicyMixin, sb3.SAC, actions=ActionKind.CONTINUOUS):

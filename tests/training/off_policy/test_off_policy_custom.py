@@ -161,6 +161,17 @@ def test_a_subclass_explores_through_its_own_predict_in_the_envs_terms():
     assert env.actions == [7] * 8 and model.replay_buffer.actions[:8].ravel().tolist() == [2] * 8
 
 
+def test_a_subclass_may_explore_beyond_the_bounds_and_is_clipped():
+    class Bold(sf.TD3):
+        def predict(self, *args, **kwargs):
+            actions, state = super().predict(*args, **kwargs)
+            return actions + 100, state
+
+    env = Toy(None, spaces.Box(0, 10, (1,), np.int64))
+    Bold("MlpPolicy", env, learning_starts=0, buffer_size=10, policy_kwargs={"net_arch": [4]}).learn(4)
+    assert np.ravel(env.actions).tolist() == [10] * 4
+
+
 @pytest.mark.parametrize("name", ["SAC", "DQN"])
 def test_a_copied_model_trains_its_own_weights(name):
     model = learn(make(OURS, name))
