@@ -27,10 +27,11 @@ CONTRACT = {
     "on-policy algorithm": (
         recurrent,
         "_current_progress_remaining _excluded_save_params _get_policy_from_name _get_torch_save_params "
-        "_last_episode_starts _last_lstm_states _last_obs _n_updates _setup_learn _setup_model _update_info_buffer "
-        "_update_learning_rate _vec_normalize_env _wrap_env",
+        "_last_episode_starts _last_lstm_states _last_obs _n_updates _setup_learn _setup_lr_schedule _setup_model "
+        "_update_current_progress_remaining _update_info_buffer _update_learning_rate _vec_normalize_env _wrap_env",
     ),
-    "off-policy algorithm": (hindsight, "_sample_action _store_transition"),
+    "off-policy algorithm": (hindsight, "_convert_train_freq _sample_action _store_transition"),
+    "TRPO": (lambda: sb3_contrib.TRPO, "_compute_actor_grad"),
     "policy": (
         lambda: recurrent().policy,
         "_build _get_action_dist_from_latent _get_constructor_parameters _predict _process_sequence",
@@ -42,18 +43,18 @@ CONTRACT = {
         "_current_ep_start _get_real_samples _get_virtual_samples _normalize_obs _normalize_reward _sample_goals",
     ),
     "DummyVecEnv": (lambda: recurrent().env, "_get_indices _get_target_envs _obs_from_buf _save_obs"),
+    "VecEnv": (lambda: recurrent().env, "_options _reset_options _reset_seeds _seeds"),
+    "SubprocVecEnv": (lambda: subproc_vec_env.SubprocVecEnv, "_get_target_remotes"),
     "subproc_vec_env": (lambda: subproc_vec_env, "_worker"),
     "patch_gym": (lambda: patch_gym, "_convert_space _patch_env"),
-    "callback": (lambda: sb3.common.callbacks.EvalCallback, "_init_callback _on_step"),
+    "callback": (lambda: sb3.common.callbacks.EvalCallback, "_init_callback _on_rollout_end _on_step"),
     "gymnasium wrapper": (lambda: gym.Wrapper(gym.Env()), "_observation_space"),
-    "gymnasium env": (gym.Env, "_np_random"),
-    "torch": (
-        lambda: th,
-        "_amp_foreach_non_finite_check_and_unscale_ _foreach_add_ _foreach_mul_ _foreach_norm _fused_adam_",
-    ),
+    "torch": (lambda: th, "_foreach_add_ _foreach_mul_ _foreach_norm _fused_adam_ _fused_adamw_"),
+    "distribution": (lambda: th.distributions.Distribution, "_validate_args"),
     "torch module": (
         th.nn.Module,
-        "_backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks _modules _parameters",
+        "_backward_hooks _backward_pre_hooks _buffers _forward_hooks _forward_pre_hooks _load_from_state_dict "
+        "_modules _parameters _register_state_dict_hook",
     ),
     "torch module hooks": (
         lambda: th.nn.modules.module,

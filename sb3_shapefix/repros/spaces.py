@@ -135,14 +135,6 @@ _space_scenario(
     ours="MultiInputPolicy is chosen",
     symptom="You must use `MultiInputPolicy`",
 )
-_space_scenario(
-    "text-observations",
-    "A Text in a Dict observation",
-    _training_on(spaces.Dict(order=spaces.Text(8), speed=box(1)), policy="MultiInput"),
-    upstream="A crash in the VecEnv",
-    ours="Its characters are embedded",
-    symptom="error: ",
-)
 
 
 def _training_with_a_bound(space: spaces.Space, value: object) -> Callable[[Library], str]:

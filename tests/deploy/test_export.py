@@ -152,8 +152,6 @@ def test_what_cannot_be_exported_is_named(tmp_path, monkeypatch):
         agent.export(tmp_path / "policy.zip")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     monkeypatch.setattr(th, "__version__", type(th.__version__)("2.5.1"))
-    with pytest.raises(
-        sf.ExportError, match=r"needs .*onnxscript.*torch 2.6 or later.*sb3-shapefix\[export\]"
-    ):
+    with pytest.raises(sf.ExportError, match=r"needs .*onnxscript.*torch 2.6 or later.*sb3-shapefix\[export\]"):
         agent.export(tmp_path / "policy.onnx")
     assert not list(tmp_path.iterdir())
