@@ -125,8 +125,8 @@ ZOO_HER = layers(64, 64, gamma=0.95, learning_rate=1e-3)
 WIDE, SMALL = "SAC, TD3, DDPG and TQC, [256, 256]", "SAC, TD3, DQN and SAC with HER, [64, 64]"
 ppo, lstm = partial(Cell, "PPO"), partial(Cell, "RecurrentPPO", steps=256)
 bold_ppo, bold_lstm = partial(ppo, group="PPO", sbx=True), partial(lstm, group="RecurrentPPO")
-wide = partial(Cell, settings=layers(256, 256), steps=100, group=WIDE, sbx=True)
-small = partial(Cell, settings=layers(64, 64), steps=300, group=SMALL, sbx=True)
+wide = partial(Cell, settings=layers(256, 256), steps=200, group=WIDE, sbx=True)
+small = partial(Cell, settings=layers(64, 64), steps=1000, group=SMALL, sbx=True)
 her = partial(small, title="HER on FetchReach, [64, 64]", env=fetch_reach, settings=ZOO_HER, policy="MultiInput")
 
 
@@ -169,7 +169,7 @@ GRID = [
     Cell("TRPO", "CartPole", group="TRPO"),
     Cell("TRPO", "Pendulum", "Pendulum-v1", 4, group="TRPO"),
     *(wide(name, "Pendulum, [256, 256]", "Pendulum-v1") for name in CONTINUOUS[:4]),
-    *(wide(name, "HalfCheetah's sizes, [256, 256]", CHEETAH, 4, steps=400) for name in ("SAC", "TQC")),
+    *(wide(name, "HalfCheetah's sizes, [256, 256]", CHEETAH, 4, steps=800) for name in ("SAC", "TQC")),
     wide(
         "TD3",
         "HalfCheetah's sizes, [256, 256], 4 gradient steps",
@@ -182,7 +182,7 @@ GRID = [
     small(
         "SAC", "HalfCheetah's sizes, [64, 64], 4 gradient steps", CHEETAH, 4, settings=layers(64, 64, gradient_steps=4)
     ),
-    *(small("DQN", "CartPole, [64, 64]", n_envs=n, steps=3000 * n) for n in (1, 4)),
+    *(small("DQN", "CartPole, [64, 64]", n_envs=n, steps=5000 * n) for n in (1, 4)),
     her("SAC", normalize=True, hindsight=True),
     her("TQC", normalize=True, hindsight=True, group=None),
     Cell("SAC", "Pendulum, gSDE", "Pendulum-v1", settings={"use_sde": True}, steps=100),
@@ -192,7 +192,7 @@ GRID = [
     Cell("CrossQ", "Pendulum (torch)", "Pendulum-v1", steps=20),
     Cell("ARS", "CartPole", steps=3000),
     *(
-        Cell(name, "predict", usual_env(name), steps=2000, call="predict")
+        Cell(name, "predict", usual_env(name), steps=10_000, call="predict")
         for name in (*ON_POLICY[:3], *ON_POLICY[4:], *CONTINUOUS, "DQN", "QRDQN", "ARS")
     ),
     *(

@@ -15,12 +15,13 @@ def is_library_function(function: object) -> bool:
 
 def uses_default_methods(instance: object, base: type, *methods: str) -> bool:
     """Whether ``instance`` is a ``base`` whose ``methods`` are not overridden, nor patched on it or on its class."""
-    return isinstance(instance, base) and all(
-        name not in vars(instance)
-        and getattr(type(instance), name) is getattr(base, name)
-        and is_library_function(getattr(base, name))
-        for name in methods
-    )
+    if not isinstance(instance, base):
+        return False
+    for name in methods:
+        default = getattr(base, name)
+        if name in vars(instance) or getattr(type(instance), name) is not default or not is_library_function(default):
+            return False
+    return True
 
 
 def runs_library_code(instance: object, *methods: str) -> bool:

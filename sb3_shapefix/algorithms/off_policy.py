@@ -61,9 +61,11 @@ class DQN(OffPolicyMixin, sb3.DQN, actions=ActionKind.ONE_CHOICE):
     """Upstream's DQN, faster, for any observation space and any tree of discrete actions."""
 
     _learner_class = DqnLearner
+    _epsilon_greedy = True
 
 
 class QRDQN(OffPolicyMixin, contrib.QRDQN, actions=ActionKind.ONE_CHOICE):
     """Upstream's QRDQN, faster, for any observation space and any tree of discrete actions."""
 
     _learner_class = QrdqnLearner
+    _epsilon_greedy = True

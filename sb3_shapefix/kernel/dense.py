@@ -15,6 +15,8 @@ from sb3_shapefix.kernel.products import ONE_THREAD, has_onednn, matmul, onednn_
 ZERO, ONE = np.zeros((), np.float32), np.ones((), np.float32)
 # From this many numbers on, torch's threads are quicker at an elementwise pass.
 _LARGE = 2**16
+# From this many rows on, BLAS gains more from a contiguous matrix than the copy costs.
+_BATCH = 32
 
 aten = th.ops.aten
 
@@ -52,18 +54,22 @@ class Dense:
         self.weight, self.bias = weight, bias
         #: The weight's columns for those inputs whose gradient is wanted
         self.differentiated_columns = weight.data
-        # A bias with a batch axis spares a single row NumPy's broadcasting.
+        # The bias gets a batch axis, as NumPy is quicker to repeat it than to broadcast it.
         self._matrix, self._offset = weight.data.T, ZERO if bias is None else bias.data[None]
         self._few_rows = min(ONE_THREAD // weight.data.size, _LARGE // len(weight.data))
 
     def forward(self, x: np.ndarray) -> np.ndarray:
-        if len(x) < self._few_rows:
-            y = x.dot(self._matrix)
-        elif suits_onednn(len(x), self._matrix) or (len(x) * len(self.weight.data) >= _LARGE and has_onednn()):
+        n_rows = len(x)
+        if n_rows < self._few_rows:
+            y = x.dot(self._matrix if n_rows < _BATCH else np.ascontiguousarray(self._matrix))
+        elif suits_onednn(n_rows, self._matrix) or (n_rows * len(self.weight.data) >= _LARGE and has_onednn()):
             return onednn_linear(x, self.weight.data, None if self.bias is None else self.bias.data, self.relu)
         else:
             y = matmul(x, self._matrix)
-        y += self._offset
+        if n_rows == 1:  # NumPy is slow to work in place on a single number.
+            y = y + self._offset
+        elif self.bias:
+            y += self._offset if y.size >= _LARGE else self._offset.repeat(n_rows, 0)
         return np.maximum(y, _zeros(y.shape), out=y) if self.relu else y
 
     def backward(self, x: np.ndarray, y: np.ndarray, grad: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray:
@@ -71,7 +77,7 @@ class Dense:
             tensor = th.from_numpy(grad)
             aten.threshold_backward.grad_input(tensor, th.from_numpy(y), 0, grad_input=tensor)
         elif self.relu:
-            grad *= y > ZERO
+            grad *= (y > ZERO).astype(np.float32)
         if to_weights:
             matmul(grad.T, x, self.weight.grad)
             if self.bias:
@@ -81,7 +87,7 @@ class Dense:
 
 class Tanh:
     def forward(self, x: np.ndarray) -> np.ndarray:
-        return np.tanh(x, x)
+        return np.tanh(x) if len(x) == 1 else np.tanh(x, x)
 
     def backward(self, x: np.ndarray, y: np.ndarray, grad: np.ndarray, to_input: bool, to_weights: bool) -> np.ndarray:
         slope = y * y

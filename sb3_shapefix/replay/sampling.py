@@ -30,6 +30,8 @@ class NStepDictReplayBuffer(DictReplayBuffer, NStepSettings):
 
 STANDARD_BUFFERS = (NStepDictReplayBuffer, DictReplayBuffer, NStepReplayBuffer, ReplayBuffer)
 N_STEP_BUFFERS = (NStepSettings, NStepReplayBuffer)
+# NumPy is slower to broadcast a row of up to this many numbers than to repeat it.
+_SHORT_ROW = 64
 
 
 def sample(
@@ -81,11 +83,13 @@ def _gather_observations(tables: Observation, slots: np.ndarray) -> Observation:
 
 
 def normalize(normalizer: VecNormalize, *batches: Observation) -> list[Observation]:
-    """``normalize_obs`` for each of ``batches``, without its copies: what is not normalised is passed on."""
+    """``normalize_obs`` for ``batches`` of one size, without its copies: what is not normalised is passed on."""
     if not uses_default_formula(normalizer):
         return [normalizer.normalize_obs(batch) for batch in batches]
     results: list[dict] = [per_key(batch).copy() for batch in batches]
     for key, (mean, std) in means_and_stds(normalizer).items():
+        if mean.size <= _SHORT_ROW:
+            mean, std = (row[None].repeat(len(results[0][key]), 0) for row in (mean, std))
         for result in results:
             scaled = result[key] - mean
             scaled /= std

@@ -3,16 +3,14 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from sb3_contrib import QRDQN
 from sb3_contrib.crossq.policies import CrossQPolicy
 from sb3_contrib.qrdqn.policies import QRDQNPolicy, QuantileNetwork
 from sb3_contrib.tqc.policies import TQCPolicy
-from stable_baselines3 import DQN
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
@@ -23,7 +21,6 @@ from stable_baselines3.td3.policies import TD3Policy
 
 from sb3_shapefix.errors import InputError, ShapefixWarning
 from sb3_shapefix.kernel.continuous_actors import DeterministicActor, GaussianActor, gaussian_actor
-from sb3_shapefix.kernel.dense import ONE
 from sb3_shapefix.kernel.finite import NonFinite, finite
 from sb3_shapefix.kernel.q_networks import QNetwork
 from sb3_shapefix.kernel.translate import KernelCache, Translator
@@ -59,7 +56,8 @@ class KernelPolicy:
         if isinstance(space := policy.action_space, spaces.Box):
             translator.fingerprint.watch_item(vars(policy), "_squash_output")
             translator.require(policy.squash_output, "a policy without squash_output")
-            self._bounds = space.low[None], 0.5 * (space.high - space.low)[None], (-1, *space.shape)
+            radius = (space.high - space.low).reshape(1, -1) / 2
+            self._bounds = space.low.reshape(1, -1) + radius, radius, space.shape
         self._distribution: DeferredDistribution | None = None
 
     def show_distribution(self) -> None:
@@ -70,14 +68,15 @@ class KernelPolicy:
             self._distribution = self._distribution or DeferredDistribution(actor.action_dist)
             self._distribution.defer(lambda: actor.action_dist.proba_distribution(*map(th.from_numpy, arrays)))
 
+    @np.errstate(all="ignore")  # The result is checked instead.
     def act(self, observation: Observation, deterministic: bool) -> np.ndarray:
         """A batch of actions, for one observation too."""
-        with np.errstate(all="ignore"):  # The result is checked instead.
-            actions = self.network.act(observation, deterministic)
+        actions = self.network.act(observation, deterministic)
         if self._bounds is None:
             return actions
-        low, half_range, shape = self._bounds
-        return low + (actions.reshape(shape) + ONE) * half_range
+        centre, radius, shape = self._bounds
+        actions = actions * radius + centre
+        return actions if len(shape) == 1 else actions.reshape(-1, *shape)
 
 
 def _greedy_on_torch(policy: BasePolicy, observation: Observation) -> np.ndarray | None:
@@ -99,6 +98,9 @@ class ExplorationMixin(OffPolicyAlgorithm):
     """Works in the spaces that the networks see."""
 
     _actor_cache: KernelCache[KernelPolicy]
+    #: Whether the algorithm takes a random action with the probability ``exploration_rate``
+    _epsilon_greedy: ClassVar[bool] = False
+    exploration_rate: float
 
     if TYPE_CHECKING:
 
@@ -117,7 +119,7 @@ class ExplorationMixin(OffPolicyAlgorithm):
         try:
             if not is_library_function(super().predict):  # A further base class has its own.
                 return super().predict(observation, state, episode_start, deterministic)
-            if not deterministic and isinstance(self, DQN | QRDQN) and np.random.rand() < self.exploration_rate:
+            if not deterministic and self._epsilon_greedy and np.random.rand() < self.exploration_rate:
                 column = next(iter(observation.values())) if isinstance(observation, dict) else observation
                 return self._random_actions(len(column) if policy.is_vectorized_observation(observation) else 1), state
             if actor := self._actor_cache.get(policy, KernelPolicy):

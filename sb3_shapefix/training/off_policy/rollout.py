@@ -46,7 +46,7 @@ class OffPolicyRolloutMixin(ExplorationMixin):
         callback.on_rollout_start()
 
         num_collected_steps = num_collected_episodes = 0
-        continue_training = True
+        continue_training, observed = True, is_users(callback)
         while (num_collected_episodes if by_episode else num_collected_steps) < frequency:
             if self.use_sde and self.sde_sample_freq > 0 and num_collected_steps % self.sde_sample_freq == 0:
                 self.actor.reset_noise(env.num_envs)  # type: ignore[operator]
@@ -54,7 +54,7 @@ class OffPolicyRolloutMixin(ExplorationMixin):
             new_obs, rewards, dones, infos = env.step(actions)
             self.num_timesteps += env.num_envs
             num_collected_steps += 1
-            if is_users(callback):
+            if observed:
                 self._show_distribution()
                 callback.update_locals(locals())
             if not (continue_training := bool(callback.on_step())):
