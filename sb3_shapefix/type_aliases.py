@@ -13,3 +13,7 @@ TensorObservation: TypeAlias = th.Tensor | dict[str, th.Tensor]
 LstmState: TypeAlias = tuple[np.ndarray, np.ndarray]
 #: What an env's ``step`` returns last
 Info: TypeAlias = dict[str, Any]
+#: Arrays by name, such as the parts of a Dict observation
+Arrays: TypeAlias = dict[str, np.ndarray]
+#: The numbers of one gradient step, under the names that they are logged by
+Figures: TypeAlias = dict[str, float]

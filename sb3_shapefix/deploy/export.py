@@ -15,8 +15,9 @@ import torch as th
 
 from sb3_shapefix.algorithms import files
 from sb3_shapefix.deploy.graph import PolicyGraph
-from sb3_shapefix.deploy.names import Arrays, Tensors
+from sb3_shapefix.deploy.names import Tensors
 from sb3_shapefix.errors import ExportError
+from sb3_shapefix.type_aliases import Arrays
 
 if TYPE_CHECKING:
     from sb3_shapefix.deploy.agent import Agent

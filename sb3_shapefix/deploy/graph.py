@@ -15,11 +15,12 @@ from torch.overrides import TorchFunctionMode
 
 from sb3_shapefix.algorithms.base import BaseMixin
 from sb3_shapefix.deploy.inputs import ObservationInputs
-from sb3_shapefix.deploy.names import Arrays, Tensors, tensor_name
+from sb3_shapefix.deploy.names import Tensors, tensor_name
 from sb3_shapefix.deploy.outputs import ActionOutputs
 from sb3_shapefix.envs.preprocessing import Normalize, Preprocessor, Stack, parts_of
 from sb3_shapefix.spaces.masks import MaskReader
 from sb3_shapefix.spaces.observations import ObservationCodec
+from sb3_shapefix.type_aliases import Arrays
 
 _LSTM_STATES = ("state/lstm_hidden", "state/lstm_cell")
 

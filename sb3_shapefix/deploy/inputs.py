@@ -7,7 +7,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_shapefix.deploy.names import Arrays, Tensors, require_expressible, tensor_name, torch_dtype
+from sb3_shapefix.deploy.names import Tensors, require_expressible, tensor_name, torch_dtype
 from sb3_shapefix.envs.preprocessing import PerKey, per_key
 from sb3_shapefix.spaces.action_spec import bounded_entries
 from sb3_shapefix.spaces.observation_spec import GraphSpec, LeafSpec, ListSpec, Spec
@@ -15,6 +15,7 @@ from sb3_shapefix.spaces.observations import ObservationCodec
 from sb3_shapefix.spaces.padded_keys import LINKS, MASK
 from sb3_shapefix.spaces.reader import Reader
 from sb3_shapefix.spaces.tree import Assembler, Leaf
+from sb3_shapefix.type_aliases import Arrays
 
 
 def _walk(specs: Sequence[Spec]) -> Iterator[Spec]:

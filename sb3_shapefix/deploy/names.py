@@ -10,7 +10,6 @@ from sb3_shapefix.errors import ExportError
 from sb3_shapefix.spaces.tree import Leaf, Path, path_name
 
 Tensors: TypeAlias = dict[str, th.Tensor]
-Arrays: TypeAlias = dict[str, np.ndarray]
 
 
 def tensor_name(root: str, path: Path) -> str:

@@ -7,10 +7,11 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_shapefix.deploy.names import Arrays, Tensors, require_expressible, tensor_name, torch_dtype
+from sb3_shapefix.deploy.names import Tensors, require_expressible, tensor_name, torch_dtype
 from sb3_shapefix.spaces import one_of
 from sb3_shapefix.spaces.action_spec import ActionSpec, BoxScaling, bounded_entries
 from sb3_shapefix.spaces.tree import ONE_OF, Path, children, walk_leaves
+from sb3_shapefix.type_aliases import Arrays
 
 
 def _scale(scaling: BoxScaling, actions: th.Tensor) -> th.Tensor:

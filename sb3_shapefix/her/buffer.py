@@ -20,7 +20,7 @@ from sb3_shapefix.her.goal_function import GoalCallable, NeedsInfo
 from sb3_shapefix.her.normalization import restore_terminal
 from sb3_shapefix.her.observation import ObservationCallable
 from sb3_shapefix.her.relabel import FUNCTION_NAMES, Relabeller
-from sb3_shapefix.her.storage import Arrays, EpisodeStorage, infos_at
+from sb3_shapefix.her.storage import EpisodeStorage, infos_at
 from sb3_shapefix.her.transitions import (
     Rows,
     Transitions,
@@ -35,7 +35,7 @@ from sb3_shapefix.replay.episodes import cut_at_jumps
 from sb3_shapefix.replay.n_step import NStepSettings
 from sb3_shapefix.replay.regroup import regroup
 from sb3_shapefix.replay.tables import gather
-from sb3_shapefix.type_aliases import Info
+from sb3_shapefix.type_aliases import Arrays, Info
 
 
 class HerReplayBuffer(EpisodeStorage, NStepSettings):

@@ -10,8 +10,8 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_shapefix.envs.adapt import AdaptEnv
+from sb3_shapefix.envs.api import layers
 from sb3_shapefix.envs.dummy import DummyVecEnv
-from sb3_shapefix.envs.remote import layers
 from sb3_shapefix.errors import ShapefixError, ShapefixWarning
 from sb3_shapefix.her.buffer import HerReplayBuffer
 from sb3_shapefix.her.observation import GoalColumns

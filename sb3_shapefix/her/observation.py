@@ -6,9 +6,9 @@ import numpy as np
 
 from sb3_shapefix.errors import HindsightError
 from sb3_shapefix.her.slopes import find_slopes
-from sb3_shapefix.her.storage import Arrays
 from sb3_shapefix.her.transitions import Rows
 from sb3_shapefix.her.wrappers.transforms import cast
+from sb3_shapefix.type_aliases import Arrays
 
 OBSERVATION = "compute_observation"
 

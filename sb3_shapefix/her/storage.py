@@ -9,9 +9,7 @@ from stable_baselines3 import HerReplayBuffer as UpstreamBuffer
 
 from sb3_shapefix.errors import HindsightError, ShapefixWarning
 from sb3_shapefix.her.episode_index import EpisodeIndex
-from sb3_shapefix.type_aliases import Info
-
-Arrays = dict[str, np.ndarray]
+from sb3_shapefix.type_aliases import Arrays, Info
 
 _SCALARS = (int, float, np.generic)
 

@@ -7,10 +7,11 @@ import torch as th
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_shapefix.her.storage import Arrays, EpisodeStorage, infos_at
+from sb3_shapefix.her.storage import EpisodeStorage, infos_at
 from sb3_shapefix.replay.n_step import n_step_returns, windows
 from sb3_shapefix.replay.sampling import normalize
 from sb3_shapefix.replay.tables import gather
+from sb3_shapefix.type_aliases import Arrays
 
 Rows = np.ndarray | slice
 

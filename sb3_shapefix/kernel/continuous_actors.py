@@ -1,6 +1,5 @@
 """The actors of TD3, SAC, TQC and CrossQ in NumPy. Their actions span -1..1."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -19,13 +18,13 @@ from stable_baselines3.td3 import policies as td3
 
 from sb3_shapefix.kernel.dense import ONE
 from sb3_shapefix.kernel.finite import finite
+from sb3_shapefix.kernel.heads import LOG_SQRT_2PI
 from sb3_shapefix.kernel.noise import draw, state_dependent_noise
 from sb3_shapefix.kernel.products import matmul, sum_rows
 from sb3_shapefix.kernel.q_networks import Network
 from sb3_shapefix.kernel.translate import Translator
 from sb3_shapefix.type_aliases import Observation
 
-_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _ALMOST_ONE = ONE - np.finfo(np.float32).eps
 _DISTRIBUTION = ("proba_distribution", "actions_from_params", "log_prob_from_params", "sample", "mode", "log_prob")
 
@@ -85,7 +84,7 @@ def _first_half(trace: list[np.ndarray]) -> list[np.ndarray]:
 
 def _log_prob(z: np.ndarray, log_std: np.ndarray, slope: np.ndarray) -> np.ndarray:
     """:param slope: That of the tanh, plus the distribution's epsilon"""
-    return (sum_rows((-0.5 * z * z - log_std - np.log(slope)).T) - z.shape[1] * _LOG_SQRT_2PI)[:, None]
+    return (sum_rows((-0.5 * z * z - log_std - np.log(slope)).T) - z.shape[1] * float(LOG_SQRT_2PI))[:, None]
 
 
 class DiagonalGaussianActor(GaussianActor):

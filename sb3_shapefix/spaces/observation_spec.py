@@ -14,8 +14,7 @@ from sb3_shapefix.spaces.padded_keys import LINKS, MASK, TOKENS, integer_box, in
 from sb3_shapefix.spaces.tree import Path, categories, path_name
 from sb3_shapefix.spaces.values import InvalidValue
 from sb3_shapefix.spaces.varying import Chosen, GraphValue, Items
-
-Arrays: TypeAlias = dict[str, np.ndarray]
+from sb3_shapefix.type_aliases import Arrays
 
 _LARGEST_UTF8_BYTE = 0xF4
 

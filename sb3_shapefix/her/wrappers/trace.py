@@ -8,8 +8,8 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, VecTransposeImage
 
 from sb3_shapefix.envs.adapt import AdaptEnv
-from sb3_shapefix.envs.api import GymnasiumApi
-from sb3_shapefix.envs.remote import Runner, layers
+from sb3_shapefix.envs.api import GymnasiumApi, layers
+from sb3_shapefix.envs.remote import Runner
 from sb3_shapefix.envs.vec_wrappers import AdaptVecEnv
 from sb3_shapefix.errors import HindsightError, UnsupportedSpaceError
 from sb3_shapefix.her.wrappers.affine_map import NotInvertible

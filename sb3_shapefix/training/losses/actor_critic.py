@@ -7,10 +7,9 @@ import numpy as np
 
 from sb3_shapefix.kernel.actor_critic import Evaluation
 from sb3_shapefix.training.on_policy.minibatches import Minibatch
+from sb3_shapefix.type_aliases import Figures
 
-#: The numbers of one minibatch under the names that they are logged by. The total is ``loss``, and comes last.
-Figures = dict[str, float]
-#: Of the total, for the values, the log-probabilities and the mean entropy
+#: Of the figure ``loss``, for the values, the log-probabilities and the mean entropy
 Gradients = tuple[np.ndarray, np.ndarray, float]
 
 _total = np.add.reduce

@@ -8,7 +8,8 @@ from sb3_shapefix.kernel.dense import ONE
 from sb3_shapefix.kernel.q_networks import QNetwork
 from sb3_shapefix.kernel.translate import Translator
 from sb3_shapefix.training.losses.quantile_huber import quantile_huber
-from sb3_shapefix.training.off_policy.learner import Figures, OffPolicyLearner, Transitions
+from sb3_shapefix.training.off_policy.learner import OffPolicyLearner, Transitions
+from sb3_shapefix.type_aliases import Figures
 
 _MINUS_ONE = -ONE
 

@@ -9,8 +9,9 @@ from sb3_shapefix.kernel.dense import Weight
 from sb3_shapefix.kernel.q_networks import Critics
 from sb3_shapefix.kernel.translate import Translator
 from sb3_shapefix.training.losses.quantile_huber import quantile_huber
-from sb3_shapefix.training.off_policy.learner import Figures, OffPolicyLearner, Polyak, Transitions
+from sb3_shapefix.training.off_policy.learner import OffPolicyLearner, Polyak, Transitions
 from sb3_shapefix.training.packing import is_dense
+from sb3_shapefix.type_aliases import Figures
 
 
 class SacLearner(OffPolicyLearner[SAC | TQC]):

@@ -7,7 +7,8 @@ from sb3_shapefix.kernel.continuous_actors import DeterministicActor
 from sb3_shapefix.kernel.noise import draw
 from sb3_shapefix.kernel.q_networks import Critics
 from sb3_shapefix.kernel.translate import Translator
-from sb3_shapefix.training.off_policy.learner import Figures, OffPolicyLearner, Polyak, Transitions
+from sb3_shapefix.training.off_policy.learner import OffPolicyLearner, Polyak, Transitions
+from sb3_shapefix.type_aliases import Figures
 
 
 def _clip(array: np.ndarray, limit: float) -> np.ndarray:

@@ -16,11 +16,10 @@ from sb3_shapefix.kernel.translate import Translator
 from sb3_shapefix.overrides import runs_library_code
 from sb3_shapefix.training.optimizers import KernelOptimizer, parameters_of
 from sb3_shapefix.training.packing import joined
+from sb3_shapefix.type_aliases import Figures
 
 Model = TypeVar("Model", bound=OffPolicyAlgorithm)
 NetworkType = TypeVar("NetworkType", bound=Network)
-#: The figures of one gradient step, under the names that they are logged by
-Figures = dict[str, float]
 
 
 class Transitions(NamedTuple):

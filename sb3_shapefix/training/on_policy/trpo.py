@@ -17,11 +17,12 @@ from sb3_shapefix.kernel.finite import NonFinite
 from sb3_shapefix.kernel.translate import Translator
 from sb3_shapefix.networks.inputs import PolicyInputs, as_tensors
 from sb3_shapefix.training.divergence import is_non_finite
-from sb3_shapefix.training.losses.actor_critic import Figures, ValueLoss
+from sb3_shapefix.training.losses.actor_critic import ValueLoss
 from sb3_shapefix.training.on_policy.learners import Learner
 from sb3_shapefix.training.on_policy.minibatches import Minibatch, minibatches
 from sb3_shapefix.training.on_policy.update import OnPolicyMixin
 from sb3_shapefix.training.optimizers import KernelOptimizer, TorchOptimizer
+from sb3_shapefix.type_aliases import Figures
 
 
 class TrpoUpdateMixin(OnPolicyMixin):

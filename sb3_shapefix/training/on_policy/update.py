@@ -15,13 +15,14 @@ from sb3_shapefix.kernel.translate import Translator
 from sb3_shapefix.kernel.translate_actor_critic import translate_actor_critic
 from sb3_shapefix.overrides import is_library_function
 from sb3_shapefix.training.divergence import diverged, is_non_finite
-from sb3_shapefix.training.losses.actor_critic import A2cLoss, Figures, PpoLoss, ValueLoss
+from sb3_shapefix.training.losses.actor_critic import A2cLoss, PpoLoss, ValueLoss
 from sb3_shapefix.training.on_policy.learners import Learner, autograd_learner
 from sb3_shapefix.training.on_policy.minibatches import Minibatch, minibatches
 from sb3_shapefix.training.on_policy.predict import PredictMixin
 from sb3_shapefix.training.on_policy.rollout import RolloutMixin
 from sb3_shapefix.training.optimizers import KernelOptimizer
 from sb3_shapefix.training.torch_layers import fast_layers
+from sb3_shapefix.type_aliases import Figures
 
 # Beyond this many activations in one layer, torch's threads gain more than its dispatch costs.
 _ACTIVATION_LIMIT = 2**21
