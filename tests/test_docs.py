@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import sb3_shapefix
+from sb3_shapefix.deploy.export import missing_for_onnx
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -36,6 +37,8 @@ def test_links_between_files(page):
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda script: script.name)
 def test_examples_learn(script, capsys):
+    if "onnxruntime" in script.read_text() and missing_for_onnx():
+        pytest.skip("needs the export extra")
     runpy.run_path(str(script), run_name="__main__")  # each ends by asserting what it has learnt
     assert capsys.readouterr().out
 

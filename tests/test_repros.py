@@ -3,7 +3,9 @@
 import re
 from importlib.metadata import version
 
+import numpy as np
 import pytest
+import torch as th
 from packaging.version import Version
 
 from sb3_shapefix.repros.catalogue import SCENARIOS
@@ -18,8 +20,17 @@ def test_ours(scenario):
     assert outcome.verdict == "right", outcome
 
 
+def lstm_takes_numpy_integers():
+    try:
+        return bool(th.nn.LSTM(np.int64(1), 1))
+    except TypeError:
+        return False
+
+
 @each_scenario
 def test_upstream(scenario):
+    if scenario.id == "lstm-multidiscrete" and lstm_takes_numpy_integers():
+        pytest.skip("the fault needs a newer torch")
     installed = Version(version("stable-baselines3"))
     outcome = scenario.run(UPSTREAM)
     if scenario.symptom and Version(scenario.since or "0") <= installed < Version(scenario.fixed_in or "99"):

@@ -54,7 +54,12 @@ DIFFERENCES = [
     Difference(
         "One Discrete action is a NumPy integer, as sample() gives",
         r"isinstance\(np.int64",
-        ["sb3/test_predict.py::test_predict[*-CartPole-v1-*]"],
+        [f"sb3/test_predict.py::test_predict[*-CartPole-v1-{name}]" for name in ("A2C", "DQN", "PPO")],
+    ),
+    Difference(
+        "EvalCallback gives an env that lacks it the training env's VecNormalize",
+        "DID NOT RAISE",
+        ["sb3/test_callbacks.py::test_eval_friendly_error"],
     ),
     Difference(
         "A damaged checkpoint is still a ValueError, in other words",
@@ -79,7 +84,7 @@ DIFFERENCES = [
         ],
     ),
     Difference(
-        "check_env raises, and does not only warn, on a space of no fixed size",
+        "check_env raises, and does not only warn, on a Sequence or Graph without a bound",
         "DID NOT WARN",
         [
             "sb3/test_env_checker.py::test_check_env_graph_space",
