@@ -1,4 +1,4 @@
-"""Hindsight replay on third-party envs. Needs gymnasium-robotics and highway-env."""
+"""Hindsight replay on third-party envs. Needs gymnasium-robotics, highway-env and panda-gym."""
 
 import gymnasium as gym
 import numpy as np
@@ -63,6 +63,14 @@ def test_relabelled_crashes_in_parking_carry_the_penalty():
     crashed = batch.dones[:, 0].numpy()
     assert crashed[1000:].sum() > 10
     np.testing.assert_allclose(batch.rewards[:, 0], env.unwrapped.compute_reward(*goals, {}) - 5 * crashed, atol=1e-4)
+
+
+def test_old_steps_of_panda_reach_follow_its_dense_form():
+    model = learner(OURS, gym.make("panda_gym:PandaReach-v3"), SAC).learn(300)
+    assert set(model.replay_buffer.sample(500).rewards[:, 0].tolist()) == {-1, 0}
+    model.set_env(gym.make("PandaReachDense-v3"))
+    batch = model.replay_buffer.sample(500)
+    np.testing.assert_allclose(batch.rewards[:, 0], -gaps(batch), atol=1e-5)
 
 
 def test_the_live_goal_of_ant_maze_never_moves():
