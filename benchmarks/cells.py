@@ -185,6 +185,7 @@ GRID = [
     *(small("DQN", "CartPole, [64, 64]", n_envs=n, steps=5000 * n) for n in (1, 4)),
     her("SAC", normalize=True, hindsight=True),
     her("TQC", normalize=True, hindsight=True, group=None),
+    Cell("SAC", "Humanoid's sizes, [512, 512], batch 512", HUMANOID, 1, layers(512, 512, batch_size=512), steps=30),
     Cell("SAC", "Pendulum, gSDE", "Pendulum-v1", settings={"use_sde": True}, steps=100),
     Cell("SAC", "Softplus (torch)", "Pendulum-v1", settings=activation(nn.Softplus), steps=100),
     Cell("DQN", "NatureCNN (torch)", IMAGES, settings={"buffer_size": 1000}, policy="Cnn", steps=200),

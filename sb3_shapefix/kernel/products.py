@@ -25,6 +25,8 @@ def suits_onednn(n_rows: int, right: np.ndarray) -> bool:
 
 def onednn_linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None = None, relu: bool = False) -> np.ndarray:
     """``x @ weight.T + bias``, and then a ReLU if asked, in one pass."""
+    if not weight.flags.forc:  # On a matrix with gaps, oneDNN takes a path that is a thousand times slower.
+        weight = weight.copy("K")
     tensors = th.from_numpy(x), th.from_numpy(weight), None if bias is None else th.from_numpy(bias)
     return th.ops.mkldnn._linear_pointwise.default(*tensors, "relu" if relu else "none", [], "").numpy()
 
@@ -43,7 +45,11 @@ def matmul(left: np.ndarray, right: np.ndarray, out: np.ndarray | None = None) -
         return out
     if out is None:
         out = np.empty((n_rows, right.shape[1]), np.float32)
-    if n_rows * size <= _BLOCKS and n_rows >= 64 and 16 * size < ONE_THREAD:
+    if 1 < n_rows <= 16 and n_rows * size <= _BLOCKS and right.flags.f_contiguous and 16 * left.size < ONE_THREAD:
+        # A few envs' rows times a wide layer: the transposed problem has many rows to cut into blocks.
+        _multiply_in_blocks(right.T, left.T, transposed := np.empty(out.shape[::-1], np.float32))
+        out[:] = transposed.T
+    elif n_rows * size <= _BLOCKS and n_rows >= 64 and 16 * size < ONE_THREAD:
         _multiply_in_blocks(left, np.ascontiguousarray(right), out)
     elif left.strides[0] < left.strides[1] and right.shape[1] <= 32:
         # On a transposed matrix times a narrow one, torch is several times slower than on the transposed problem.

@@ -57,7 +57,9 @@ def test_other_layers_are_named(layers, reason):
         Translator(network).mlp(network)
 
 
-@pytest.mark.parametrize("sizes", [(5, 4, 3), (300, 64, 64), (40, 64, 400), (300, 700, 4), (200, 130, 120)])
+@pytest.mark.parametrize(
+    "sizes", [(5, 4, 3), (300, 64, 64), (40, 64, 400), (300, 700, 4), (200, 130, 120), (4, 250, 1030)]
+)
 @pytest.mark.parametrize("order", ["CC", "CF", "FC"])
 @pytest.mark.parametrize("onednn", [False, th.backends.mkldnn.is_available()])
 def test_products(sizes, order, onednn, monkeypatch):
@@ -68,3 +70,12 @@ def test_products(sizes, order, onednn, monkeypatch):
     out = np.empty(sizes[::2], np.float32)
     products.matmul(left, right, out)
     np.testing.assert_array_equal([out, products.matmul(left, right)], [left @ right] * 2)
+
+
+@pytest.mark.skipif(not th.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_gets_no_matrix_with_gaps(monkeypatch):
+    seen, product = [], th.ops.mkldnn._linear_pointwise.default
+    monkeypatch.setattr(th.ops.mkldnn._linear_pointwise, "default", lambda *args: seen.append(args) or product(*args))
+    x, weight = np.ones((2, 3), np.float32), np.arange(20, dtype=np.float32).reshape(4, 5)[:, 2:]
+    np.testing.assert_array_equal(products.onednn_linear(x, weight), x @ weight.T)
+    assert seen[0][1].is_contiguous()
