@@ -1,5 +1,6 @@
 """Augmented random search, which has no rollouts: it scores copies of the policy on the env."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from sb3_shapefix.algorithms.settings import live_setting
 from sb3_shapefix.errors import DivergenceError, UnsupportedSpaceError
 from sb3_shapefix.kernel.finite import NonFinite, finite
 from sb3_shapefix.kernel.translate import KernelCache, Translator
-from sb3_shapefix.overrides import is_library_function
+from sb3_shapefix.overrides import is_library_function, runs_library_code
 from sb3_shapefix.spaces.actions import ActionCodec, ActionKind
 from sb3_shapefix.spaces.padded_keys import structure_keys
 from sb3_shapefix.spaces.tree import leaves
@@ -30,26 +31,15 @@ from sb3_shapefix.training.divergence import diverged
 from sb3_shapefix.type_aliases import Observation
 
 
-class DecodingPredict:
-    """Takes the place of a policy's ``predict``, and travels with its copies, to ``AsyncEval``'s workers too."""
-
-    def __init__(self, policy: BasePolicy, codec: ActionCodec) -> None:
-        self._policy, self._output = policy, PredictOutput(codec)
-
-    def __call__(self, observation: Observation, *args: Any, **kwargs: Any) -> Prediction:
-        actions, state = type(self._policy).predict(self._policy, observation, *args, **kwargs)
-        single = actions.shape == self._policy.action_space.shape
-        return self._output.decode(actions, () if single else actions.shape[:1]), state
-
-
 class _KernelPolicy:
     """``ARSPolicy.predict`` in NumPy, but for the clipping, which decoding does."""
 
     def __init__(self, translator: Translator) -> None:
         policy: Any = translator.policy
-        decoding = isinstance(policy.predict, DecodingPredict) and type(policy).predict is BasePolicy.predict
-        methods = ("_predict", "obs_to_tensor", "extract_features", "unscale_action") + ("predict",) * (not decoding)
-        translator.require_default(policy, ARSPolicy, *methods)
+        translator.require_default(policy, ARSPolicy, "_predict", "obs_to_tensor", "extract_features", "unscale_action")
+        translator.fingerprint.watch_method(type(policy), "predict")
+        is_ours = isinstance(policy.predict, CandidatePredict) and is_library_function(type(policy).predict)
+        translator.require(is_ours or runs_library_code(policy, "predict"), "a custom predict on the policy")
         self._features = translator.features(policy, policy.features_extractor)
         self._mlp, space = translator.mlp(policy.action_net), policy.action_space
         self._discrete, self._scaling = isinstance(space, spaces.Discrete), None
@@ -62,6 +52,31 @@ class _KernelPolicy:
         if self._discrete:
             return finite(output).argmax(1)
         return output * self._scaling[0] + self._scaling[1] if self._scaling else output
+
+
+class CandidatePredict:
+    """
+    Takes the place of a policy's ``predict``, and travels with its copies, to ``AsyncEval``'s workers too.
+
+    It returns the env's own actions, and computes those for a VecEnv's batch in the kernel.
+    """
+
+    def __init__(self, policy: BasePolicy, codec: ActionCodec) -> None:
+        self._policy, self._codec, self._output = policy, codec, PredictOutput(codec)
+        self._cache: KernelCache[_KernelPolicy] = KernelCache()
+        #: Whether the env's actions differ from the policy's
+        self.translates = not codec.identity
+
+    def __call__(self, observation: Observation, *args: Any, **kwargs: Any) -> Prediction:
+        policy, shape = self._policy, getattr(observation, "shape", ())
+        if shape and shape[1:] == policy.observation_space.shape and (kernel := self._cache.get(policy, _KernelPolicy)):
+            with contextlib.suppress(NonFinite):  # The policy's own code then treats it as upstream does.
+                return self._codec.decode(kernel(observation), shape[0]), None
+        actions, state = type(policy).predict(policy, observation, *args, **kwargs)
+        if not self.translates:
+            return actions, state
+        single = actions.shape == policy.action_space.shape
+        return self._output.decode(actions, () if single else actions.shape[:1]), state
 
 
 def _renew_delta_std(model: contrib.ARS, name: str, value: float | Schedule) -> None:
@@ -103,7 +118,7 @@ class SearchMixin(contrib.ARS):
                 return kernel(observation), state
             except NonFinite as error:
                 raise diverged(self, "predict", error, {"the observation": observation}, {}) from error
-        if isinstance(policy.predict, DecodingPredict):
+        if isinstance(policy.predict, CandidatePredict) and policy.predict.translates:
             return type(policy).predict(policy, observation, state, episode_start, deterministic)
         return super().predict(observation, state, episode_start, deterministic)
 
@@ -166,5 +181,4 @@ class ARS(BaseMixin, SearchMixin, contrib.ARS, actions=ActionKind.ANY):  # type:
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        if not self._action_codec.identity:
-            vars(self.policy)["predict"] = DecodingPredict(self.policy, self._action_codec)
+        vars(self.policy)["predict"] = CandidatePredict(self.policy, self._action_codec)

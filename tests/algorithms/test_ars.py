@@ -5,8 +5,10 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 from helpers import Toy, weights
+from sb3_contrib.ars.policies import ARSPolicy
 from sb3_contrib.common.vec_env import AsyncEval
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -29,13 +31,24 @@ def scored(observation_space, action_space):
 @pytest.mark.parametrize("space", [box(2, 2, low=0, high=3), spaces.Discrete(3)])
 def test_same_numbers(policy, space):
     ours, theirs = (ars(scored(None, space), policy, library).learn(40) for library in (sf, UPSTREAM))
-    np.testing.assert_array_equal(weights(ours), weights(theirs))
+    np.testing.assert_allclose(weights(ours), weights(theirs), atol=1e-5)
     observations = np.random.default_rng(0).normal(0, 30, (9, 3)).astype(np.float32)
     for given in observations, observations[0]:
         np.testing.assert_allclose(ours.predict(given)[0], theirs.predict(given)[0], atol=1e-5)
     assert ours._actor_cache.reason is None and weights(ours).any()
     ours.save(file := io.BytesIO())
-    np.testing.assert_array_equal(weights(UPSTREAM.ARS.load(file)), weights(theirs))
+    np.testing.assert_array_equal(weights(UPSTREAM.ARS.load(file)), weights(ours))
+
+
+def test_candidates_play_in_the_kernel_unless_the_policy_has_its_own_predict(monkeypatch):
+    class Contrary(ARSPolicy):
+        def predict(self, *args, **kwargs):
+            return np.full_like(super().predict(*args, **kwargs)[0], 2), None
+
+    sf.ARS(Contrary, env := Toy(None, spaces.Discrete(3)), n_delta=2).learn(1)
+    assert set(env.actions) == {2}
+    monkeypatch.setattr(th, "argmax", None)
+    assert ars(Toy(None, spaces.Discrete(3))).learn(1).num_timesteps > 0
 
 
 @pytest.mark.parametrize(
