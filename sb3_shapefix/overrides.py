@@ -1,4 +1,7 @@
-"""Tell whether an object still behaves as its library wrote it."""
+"""Tell whether an object still behaves as its library wrote it, or override a method for a while."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from torch import nn
 from torch.nn.modules import module as torch_module
@@ -38,3 +41,16 @@ def global_hook_tables() -> list[dict]:
 def hook_tables(policy: nn.Module) -> list[dict]:
     """Every table in which a hook on ``policy``'s modules can be registered, the global ones included."""
     return global_hook_tables() + [getattr(module, name) for module in policy.modules() for name in HOOK_TABLES]
+
+
+@contextmanager
+def overriding(owner: object, name: str, method: Callable) -> Iterator[None]:
+    """Give ``owner`` another method within this block."""
+    attributes = vars(owner)
+    own = {name: attributes[name]} if name in attributes else {}  # such as the `step` of a learning rate scheduler
+    attributes[name] = method
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(own)

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch as th
-from stable_baselines3.common.torch_layers import NatureCNN
+from stable_baselines3.common.policies import BaseModel
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
 from torch import nn
 
 from sb3_shapefix.kernel.products import onednn_linear, suits_onednn
 from sb3_shapefix.networks.extractors import FittedCNN
-from sb3_shapefix.overrides import hook_tables, is_library_function, uses_default_methods
+from sb3_shapefix.overrides import hook_tables, is_library_function, overriding, runs_library_code, uses_default_methods
 
 _LAYERS = (nn.Conv2d, nn.ReLU, nn.Flatten)
 # With fewer weights than this, a layer does not repay the cost of a Python function in autograd.
@@ -28,9 +29,23 @@ def _takes_any_layout(layers: nn.Module) -> bool:
     )
 
 
-def _channels_last(layers: nn.Module, inputs: tuple[th.Tensor]) -> th.Tensor | None:
-    images = inputs[0]
-    return images.contiguous(memory_format=th.channels_last) if images.is_cpu and images.ndim == 4 else None
+def _channels_last(images: th.Tensor) -> th.Tensor:
+    return images.contiguous(memory_format=th.channels_last) if images.is_cpu and images.ndim == 4 else images
+
+
+def _has_only_default_cnns(network: BaseModel) -> bool:
+    """Whether its observations reach nothing but a NatureCNN, so that they can change layout while they are bytes."""
+    extractors = [child for child in network.children() if isinstance(child, BaseFeaturesExtractor)]
+    return (
+        runs_library_code(network, "extract_features")
+        and bool(extractors)
+        and all(uses_default_methods(each, NatureCNN, "forward") for each in extractors)
+        and all(_takes_any_layout(each.get_submodule("cnn")) and not any(hook_tables(each)) for each in extractors)
+    )
+
+
+def _extract_features(network: BaseModel, images: th.Tensor, *args: Any, **kwargs: Any) -> object:
+    return type(network).extract_features(network, _channels_last(images), *args, **kwargs)
 
 
 class _OnednnProduct(th.autograd.Function):
@@ -70,10 +85,12 @@ def fast_layers(policy: nn.Module) -> Iterator[None]:
     The weights keep their layout. A user's code might not expect either, so all that is below it is left alone.
     """
     with ExitStack() as undo:
-        for module in set(_library_modules(policy)):
+        modules = set(_library_modules(policy))
+        for network in [each for each in modules if isinstance(each, BaseModel) and _has_only_default_cnns(each)]:
+            undo.enter_context(overriding(network, "extract_features", partial(_extract_features, network)))
+        for module in modules:
             if type(module) in (NatureCNN, FittedCNN) and _takes_any_layout(cnn := module.get_submodule("cnn")):
-                undo.enter_context(cnn.register_forward_pre_hook(_channels_last))
+                undo.enter_context(cnn.register_forward_pre_hook(lambda _, inputs: _channels_last(inputs[0])))
             elif type(module) is nn.Linear and module.in_features * module.out_features >= _WIDE_LAYER:
-                vars(module)["forward"] = partial(_linear, module)
-                undo.callback(vars(module).pop, "forward")
+                undo.enter_context(overriding(module, "forward", partial(_linear, module)))
         yield

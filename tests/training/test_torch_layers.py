@@ -51,11 +51,13 @@ class Custom(NatureCNN):
         return self.linear(View()(self.cnn[:-1](x)))
 
 
-@pytest.mark.parametrize("change", [None, "class", "layer"])
+@pytest.mark.parametrize("change", [None, "class", "layer", "hook"])
 def test_only_a_default_extractor_is_changed(change, layouts):
     net = {"features_extractor_class": Custom} if change == "class" else {}
     model = make(OURS["PPO"], obs=IMAGE, policy="Cnn", net=net, n_steps=4, n_epochs=1)
     if change == "layer":
         model.policy.features_extractor.cnn[-1] = View()
+    if change == "hook":  # It sees the usual layout, which changes only below it.
+        model.policy.features_extractor.register_forward_pre_hook(lambda _, inputs: View()(inputs[0]).view_as(*inputs))
     learn(model, 1)
-    assert any(layouts) == (change is None)
+    assert any(layouts) == (change in (None, "hook"))

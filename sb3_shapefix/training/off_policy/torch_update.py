@@ -11,6 +11,7 @@ from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from torch.optim import Optimizer
 
+from sb3_shapefix.overrides import overriding
 from sb3_shapefix.training.optimizers import TorchOptimizer
 from sb3_shapefix.training.torch_layers import fast_layers
 
@@ -40,19 +41,6 @@ def _step(own_step: Callable, optimizer: TorchOptimizer, *args: object, **kwargs
         return own_step(*args, **kwargs)
     optimizer.step()
     return None
-
-
-@contextmanager
-def overriding(owner: object, name: str, method: Callable) -> Iterator[None]:
-    """Give ``owner`` another method within this block."""
-    attributes = vars(owner)
-    own = {name: attributes[name]} if name in attributes else {}  # such as the `step` of a learning rate scheduler
-    attributes[name] = method
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(own)
 
 
 @contextmanager

@@ -7,12 +7,12 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_shapefix.kernel.finite import NonFinite
 from sb3_shapefix.kernel.translate import Translator, Unsupported
-from sb3_shapefix.overrides import is_library_function
+from sb3_shapefix.overrides import is_library_function, overriding
 from sb3_shapefix.replay.sampling import sample
 from sb3_shapefix.training.backend import KernelMixin
 from sb3_shapefix.training.divergence import diverged, is_non_finite
 from sb3_shapefix.training.off_policy.learner import OffPolicyLearner
-from sb3_shapefix.training.off_policy.torch_update import around_upstream_train, overriding
+from sb3_shapefix.training.off_policy.torch_update import around_upstream_train
 
 
 class OffPolicyUpdateMixin(KernelMixin[OffPolicyLearner], OffPolicyAlgorithm):
