@@ -22,23 +22,28 @@ class LstmLayer:
 
     def __init__(self, weight_ih: Weight, weight_hh: Weight, bias_ih: Weight, bias_hh: Weight) -> None:
         self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh = weight_ih, weight_hh, bias_ih, bias_hh
-        self.size = size = weight_hh.data.shape[1]
-        self.gates = [np.s_[:, gate * size : (gate + 1) * size] for gate in range(4)]
+        self.size = weight_hh.data.shape[1]
+
+    def split(self, gates: np.ndarray) -> np.ndarray:
+        """``(n_rows, 4 * size) -> (4, n_rows, size)``, as a view."""
+        return gates.reshape(-1, 4, self.size).swapaxes(0, 1)
 
     def advance(
         self, gates: np.ndarray, cell: np.ndarray, new_hidden: np.ndarray, new_cell: np.ndarray, squashed: np.ndarray
     ) -> None:
         """Activate ``gates`` in place, and fill in the new state and the tanh of the new cell."""
-        enter, forget, candidate, output = self.gates
-        # On a few rows, it would take NumPy longer to broadcast than to multiply.
-        scale, shift = _scale_and_shift(len(gates) if len(gates) <= 32 else 1, self.size)
+        # On a few rows, NumPy takes longer to broadcast, or to step over gaps, than to multiply.
+        few = len(gates) <= 32
+        scale, shift = _scale_and_shift(len(gates) if few else 1, self.size)
         gates *= scale
         np.tanh(gates, gates)
         gates *= scale
         gates += shift
-        np.multiply(gates[forget], cell, new_cell)
-        new_cell += np.multiply(gates[enter], gates[candidate], squashed)
-        np.multiply(gates[output], np.tanh(new_cell, squashed), new_hidden)
+        parts = self.split(gates).copy() if few else self.split(gates)
+        enter, forget, candidate, output = parts[0], parts[1], parts[2], parts[3]
+        np.multiply(forget, cell, new_cell)
+        new_cell += np.multiply(enter, candidate, squashed)
+        np.multiply(output, np.tanh(new_cell, squashed), new_hidden)
 
 
 #: An ``nn.LSTM`` with biases, in one direction, without dropout or projections

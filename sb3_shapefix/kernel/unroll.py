@@ -145,28 +145,25 @@ class _Twins:
 
     def backward(self, grads: list[np.ndarray]) -> list[np.ndarray]:
         """From the gradients of the last outputs, write those of the weights and return those of the gates."""
-        layers, packing, array, gates, squashed = (
-            self.layers,
-            self._packing,
-            self._workspace.array,
-            self._gates,
-            self._squashed,
-        )
+        layers, packing, array = self.layers, self._packing, self._workspace.array
+        gates, squashed = self._gates, self._squashed
         n_twins, size = len(layers), layers[0].size
         first, previous = packing.n_sequences * n_twins, packing.previous[:, None] * n_twins + np.arange(n_twins)
-        enter, forget, candidate, output = (gates[gate] for gate in layers[0].gates)
+        enter, forget, candidate, output = layers[0].split(gates)
 
         # All that does not depend on later steps is done for every row at once: the loop only scales it.
         d_gates = np.subtract(ONE, gates, array("d_gates", *gates.shape))
         d_gates *= gates
-        by_gate, scratch = d_gates.reshape(-1, 4, size).swapaxes(0, 1), array("scratch", *squashed.shape)
+        by_gate, scratch = layers[0].split(d_gates), array("scratch", *squashed.shape)
         by_gate[0] *= candidate
         by_gate[1] *= self._cell.take(previous.ravel(), 0, scratch, "clip")
         np.multiply(enter, np.subtract(ONE, np.square(candidate, scratch), scratch), by_gate[2])
         by_gate[3] *= squashed
-        via_cell, via_hidden = by_gate[:3], by_gate[3]
         squashed *= self._hidden[first:]
         hidden_to_cell = np.subtract(output, squashed, squashed)  # output * (1 - tanh(cell)**2)
+
+        scratch[:] = forget
+        forget = scratch  # now without gaps between its rows
 
         d_hidden, d_cell = array("d_states", 2, *squashed.shape)
         d_cell.fill(0)
@@ -176,11 +173,9 @@ class _Twins:
         recur = _recurrence(matrices, d_gates.reshape(-1, n_twins, 4 * size), packing.n_sequences, self._workspace)
         for row, state, count in reversed(packing.steps):
             rows = slice(n_twins * row, n_twins * (row + count))
-            d_h, d_c, cell_gates, output_gate = d_hidden[rows], d_cell[rows], via_cell[:, rows], via_hidden[rows]
-            output_gate *= d_h
-            d_h *= hidden_to_cell[rows]
-            d_c += d_h
-            cell_gates *= d_c
+            d_h, d_c, current = d_hidden[rows], d_cell[rows], d_gates[rows]
+            d_c += d_h * hidden_to_cell[rows]
+            current *= np.concatenate((d_c, d_c, d_c, d_h), 1)  # Only the output gate acts past the cell.
             if row:  # The initial states are data.
                 before = slice(n_twins * state - first, n_twins * (state + count) - first)
                 np.multiply(d_c, forget[rows], d_cell[before])
