@@ -147,7 +147,7 @@ def record(measured: Measured) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pattern", nargs="?", help="a regular expression for the names of the cells to run")
-    parser.add_argument("--turns", type=int, default=3, help="how often each side is timed (default: 3)")
+    parser.add_argument("--turns", type=int, default=5, help="how often each side is timed (default: 5)")
     parser.add_argument("--threads", type=int, help="torch's number of threads; leaves SBX out, and only prints")
     parser.add_argument("--no-sbx", action="store_true", help="leave SBX out even if it is installed")
     args = parser.parse_args()
