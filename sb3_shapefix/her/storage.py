@@ -61,17 +61,16 @@ class EpisodeStorage(UpstreamBuffer):
     ) -> list[int]:
         """Store one step of every env, and return the envs whose episode it ends."""
         row, after = self.pos, (self.pos + 1) % self.buffer_size
-        if self._discrete_keys:
-            obs, next_obs = self._with_columns(obs), self._with_columns(next_obs)
         if after in self._current_ep_start.tolist():
             self._refuse_overflow(obs, after)
         next_tables, continued = self.next_observations, True
         for key, table in self.observations.items():
             stored, next_table = table[row], next_tables[key]
-            stored[...] = obs[key]
+            is_column = key in self._discrete_keys  # a Discrete comes as one number for each env
+            stored[...] = obs[key].reshape(-1, 1) if is_column else obs[key]
             # As bytes, with one copy: that is fast, and a NaN equals itself there.
             continued = continued and next_table[row - 1].tobytes().startswith(stored)
-            next_table[row] = next_obs[key]
+            next_table[row] = next_obs[key].reshape(-1, 1) if is_column else next_obs[key]
         if not continued:
             self._truncate_where_reset({key: table[row] for key, table in self.observations.items()})
         self.actions[row] = action.reshape(self.n_envs, self.action_dim)
@@ -89,9 +88,6 @@ class EpisodeStorage(UpstreamBuffer):
         for env in ended:
             self._finish_episode(row, env, infos[env])
         return ended
-
-    def _with_columns(self, observations: Arrays) -> Arrays:
-        return observations | {key: np.reshape(observations[key], (-1, 1)) for key in self._discrete_keys}
 
     def _finish_episode(self, row: int, env: int, info: Info) -> None:
         if self.handle_timeout_termination and info.get("TimeLimit.truncated"):
