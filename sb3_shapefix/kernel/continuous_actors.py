@@ -82,6 +82,11 @@ def _first_half(trace: list[np.ndarray]) -> list[np.ndarray]:
     return [array[:half] for array in trace]
 
 
+def _squash(sample: np.ndarray) -> np.ndarray:
+    """With torch's tanh. Near -1 and 1 a log-probability depends on its last bit, which NumPy's rounds otherwise."""
+    return th.from_numpy(finite(sample)).tanh_().numpy()
+
+
 def _log_prob(z: np.ndarray, log_std: np.ndarray, slope: np.ndarray) -> np.ndarray:
     """:param slope: That of the tanh, plus the distribution's epsilon"""
     return (sum_rows((-0.5 * z * z - log_std - np.log(slope)).T) - z.shape[1] * float(LOG_SQRT_2PI))[:, None]
@@ -109,7 +114,7 @@ class DiagonalGaussianActor(GaussianActor):
         log_std = self._clamp(raw_log_std[-1])
         z = np.concatenate([draw(th.Tensor.normal_, (n, log_std.shape[1])) for _ in range(2)])
         noise = np.exp(log_std) * z
-        actions = np.tanh(finite(mean[-1] + noise))
+        actions = _squash(mean[-1] + noise)
         slope = ONE - actions * actions
         padded_slope = slope + self._epsilon
 
@@ -146,7 +151,7 @@ class StateDependentActor(GaussianActor):
         latent, matrix = trunk[-1], self._distribution["exploration_mat"].detach().numpy()
         mean, variances = self._mean.forward(latent), np.exp(2 * self._log_std.data)
         std = np.sqrt(matmul(latent * latent, variances) + self._distribution["epsilon"])
-        actions = np.tanh(finite(mean[-1] + matmul(latent, matrix)))
+        actions = _squash(mean[-1] + matmul(latent, matrix))
         # Upstream recovers the sample from the action, which it first keeps away from -1 and 1.
         inside = np.minimum(np.maximum(actions, -_ALMOST_ONE), _ALMOST_ONE)
         z = (np.arctanh(inside) - mean[-1]) / std

@@ -77,6 +77,15 @@ def test_wide_networks(name, onednn, backend, monkeypatch):
     match(name, lambda model: learn(model, 12), backend, net=net, batch_size=260, learning_rate=3e-4)
 
 
+@pytest.mark.parametrize("name", ["SAC", "TQC"])
+def test_saturated_actions(name):
+    def script(model):
+        nn.init.constant_(model.actor.mu.bias, 6)
+        return learn(model)
+
+    match(name, script)
+
+
 @pytest.mark.parametrize(("name", "module"), [("SAC", "stable_baselines3.sac"), ("TQC", "sb3_contrib.tqc")])
 def test_a_clamped_standard_deviation(name, module, monkeypatch):
     monkeypatch.setattr(f"{module}.policies.LOG_STD_MAX", 0.0)
