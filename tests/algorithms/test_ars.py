@@ -31,7 +31,8 @@ def scored(observation_space, action_space):
 @pytest.mark.parametrize("space", [box(2, 2, low=0, high=3), spaces.Discrete(3)])
 def test_same_numbers(policy, space):
     ours, theirs = (ars(scored(None, space), policy, library).learn(40) for library in (sf, UPSTREAM))
-    np.testing.assert_allclose(weights(ours), weights(theirs), atol=1e-5)
+    rounding = 1e-6 if isinstance(space, spaces.Box) else 0  # The kernel rounds continuous actions otherwise.
+    np.testing.assert_allclose(weights(ours), weights(theirs), rtol=0, atol=rounding)
     observations = np.random.default_rng(0).normal(0, 30, (9, 3)).astype(np.float32)
     for given in observations, observations[0]:
         np.testing.assert_allclose(ours.predict(given)[0], theirs.predict(given)[0], atol=1e-5)

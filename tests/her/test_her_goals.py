@@ -334,7 +334,7 @@ def test_steps_whose_goals_were_clipped_stay_real():
     buffer = learner(OURS, env).learn(900).replay_buffer
     batch = buffer.sample(5000)
     clipped = (batch.next_observations["achieved_goal"] > 0.974).any(dim=1).numpy()
-    assert clipped.sum() > 20 and reached(batch)[~clipped].mean() > 0.2
+    assert clipped.sum() > 50 and reached(batch)[~clipped].mean() > 0.2
     assert (batch.rewards[clipped] == -1).all()
 
 
